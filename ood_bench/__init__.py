@@ -1,0 +1,31 @@
+"""A PyTorch Lightning benchmark for out-of-distribution generalization."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Resolved on first use, so that `--help` and `report` never load torch.
+_HOME_OF = {
+    "Decorr": "partitioners.decorr",
+    "Outputs": "algorithms.outputs",
+    "Penalty": "algorithms.penalty",
+    "register_penalty": "algorithms.penalty",
+    "create_algorithm": "algorithms.module",
+    "Dataset": "datasets.base",
+    "register_dataset": "datasets.base",
+    "Source": "datasets.source",
+    "Task": "core.tasks",
+    "create_datamodule": "datasets.datamodule",
+    "search": "core.hparams",
+    "log_uniform": "core.hparams",
+    "uniform": "core.hparams",
+    "choice": "core.hparams",
+}
+__all__ = list(_HOME_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOME_OF[name]}"), name)

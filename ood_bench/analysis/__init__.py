@@ -1,0 +1,1 @@
+"""From records to comparisons: selection, statistics, tables and pages. Never imports torch."""

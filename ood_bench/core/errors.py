@@ -1,0 +1,30 @@
+"""Errors that a user can mend. Commands print them as one message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """A wrong name, setting or file. The message names the cause."""
+
+
+class Interrupted(Exception):
+    """A signal stopped the work after its state was saved."""
+
+
+def unknown_name(kind: str, name: str, valid: Iterable[str]) -> UserError:
+    by_lower = {option.lower(): option for option in valid}
+    close = [by_lower[match] for match in get_close_matches(name.lower(), by_lower, n=3)]
+    hint = f" Did you mean {' or '.join(close)}?" if close else ""
+    return UserError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(by_lower.values())}.")
+
+
+def match_name(kind: str, name: str, valid: Iterable[str]) -> str:
+    """The valid spelling of `name`, whatever its letter case."""
+    options = list(valid)
+    if name in options:
+        return name
+    matches = [option for option in options if option.strip().casefold() == name.strip().casefold()]
+    if len(matches) != 1:
+        raise unknown_name(kind, name, options)
+    return matches[0]

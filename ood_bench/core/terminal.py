@@ -1,0 +1,82 @@
+"""Messages and progress. Both go to standard error; standard output is for results."""
+
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+
+SECONDS_BETWEEN_LOG_LINES = 30.0
+_muted = False
+
+
+def mute() -> None:
+    """Silences this process, for workers whose parent reports their progress."""
+    global _muted
+    _muted = True
+
+
+def speaks() -> bool:
+    ranks = (os.environ.get(name, "0") for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))
+    return not _muted and all(rank == "0" for rank in ranks)
+
+
+def say(message: str) -> None:
+    if speaks():
+        print(message, file=sys.stderr, flush=True)
+
+
+class Progress:
+    """A bar with the time left on a terminal, and an occasional line in a log file."""
+
+    def __init__(self, description: str, total: int, done: int = 0) -> None:
+        self.description, self.total, self.done = description, total, done
+        self._done_at_start = done
+        self._started = self._last_line = time.monotonic()
+        self._bar: Any = None
+
+    def __enter__(self) -> Self:
+        if speaks() and sys.stderr.isatty():
+            from rich import progress
+            from rich.console import Console
+
+            self._bar = progress.Progress(
+                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(),
+                progress.MofNCompleteColumn(),
+                progress.TimeRemainingColumn(),
+                progress.TextColumn("left {task.fields[note]}", markup=False),
+                console=Console(stderr=True),
+                transient=True,
+                refresh_per_second=4,
+                speed_estimate_period=600,
+            )
+            self._task = self._bar.add_task(self.description, total=self.total, completed=self.done, note="")
+            self._bar.start()
+        else:
+            say(f"{self.description}: {self.done}/{self.total}")
+        return self
+
+    def advance(self, amount: int = 1, note: str = "") -> None:
+        self.done += amount
+        now = time.monotonic()
+        if self._bar is not None:
+            self._bar.update(self._task, completed=self.done, note=note)
+        elif now - self._last_line > SECONDS_BETWEEN_LOG_LINES and self.done > self._done_at_start:
+            self._last_line = now
+            left = (now - self._started) * (self.total - self.done) / (self.done - self._done_at_start)
+            say(f"{self.description}: {self.done}/{self.total}, {timedelta(seconds=int(left))} left {note}")
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+
+def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
+    with Progress(description, total) as progress:
+        for item in items:
+            yield item
+            progress.advance()

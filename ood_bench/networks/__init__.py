@@ -1,0 +1,1 @@
+"""Networks. Each maps `[replica, example, ...]` inputs to features and logits."""

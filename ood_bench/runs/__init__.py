@@ -1,0 +1,1 @@
+"""One run: its config, recipes, folder, checkpoints and logging."""

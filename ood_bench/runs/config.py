@@ -1,0 +1,58 @@
+"""The resolved description of one run: everything that decides its result, and nothing else."""
+
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ood_bench.core.files import digest
+
+SEED_FIELDS = ("seed", "trial_seed", "hparams_seed")
+# These say where settings and data came from. Two runs that differ only in them are the same run.
+PROVENANCE_FIELDS = ("recipe", "searched", "data_path")
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    algorithm: str
+    dataset: str
+    network: str
+    test_envs: list[str]
+    steps: int
+    checkpoint_freq: int
+    holdout_fraction: float
+    selection: str
+    noise: list[float] | None = None
+    partition: str | None = None
+    n_envs: int | None = None
+    precision: str = "auto"
+    seed: int = 0
+    trial_seed: int = 0
+    hparams_seed: int = 0
+    hparams: dict[str, Any] = field(default_factory=dict)
+    code: dict[str, str] = field(default_factory=dict)
+    """A hash of the source file of each plug-in class that the run uses."""
+    recipe: list[str] = field(default_factory=list)
+    searched: list[str] = field(default_factory=list)
+    """The hyperparameters that `hparams_seed` draws. Runs of one search differ in these alone."""
+    data_path: str | None = None
+    """Where the user's own folder or table is. None for a named dataset."""
+
+    def identity(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key not in PROVENANCE_FIELDS}
+
+    def differences(self, other: "RunConfig") -> list[str]:
+        """Each setting in which `other` differs, as text."""
+        ours, theirs = (config.identity() | config.hparams for config in (self, other))
+        keys = [key for key in ours | theirs if key != "hparams" and ours.get(key) != theirs.get(key)]
+        return [f"{key}: {ours.get(key)!r} → {theirs.get(key)!r}" for key in keys]
+
+    @property
+    def key(self) -> str:
+        return digest([self.identity(), self.data_path])
+
+    @property
+    def folder_name(self) -> str:
+        dataset = Path(self.data_path).stem if self.data_path else self.dataset
+        parts = [dataset, self.algorithm, self.partition, "+".join(self.test_envs)[:40], f"seed{self.seed}"]
+        return re.sub(r"[^\w.+-]+", "_", "-".join(filter(None, parts))).lstrip(".-") + f"-{self.key[:8]}"
