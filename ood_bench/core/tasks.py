@@ -1,0 +1,121 @@
+"""Tasks: the loss, its derivative, the target coding and the metric of a kind of prediction.
+
+Logits are `[..., outputs]` and labels `[...]`, with any leading dimensions.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+class Task(ABC):
+    metric: ClassVar[str] = "accuracy"
+    n_outputs: int
+    n_classes: int
+
+    @staticmethod
+    def of(n_classes: int) -> "Task":
+        """The task with that many classes; 0 means regression."""
+        if n_classes == 0:
+            return Regression()
+        return Binary() if n_classes == 2 else MultiClass(n_classes)
+
+    @abstractmethod
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The loss of each example."""
+
+    @abstractmethod
+    def expected_targets(self, logits: Tensor) -> Tensor:
+        """What the model expects `targets` to be: probabilities, or the regressed value."""
+
+    @abstractmethod
+    def predict(self, logits: Tensor) -> Tensor: ...
+
+    def targets(self, labels: Tensor, like: Tensor) -> Tensor:
+        """Labels with the shape and type of the logits `like`."""
+        return labels.unsqueeze(-1).to(like.dtype)
+
+    def loss_gradient(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The derivative of `loss` by the logits, in closed form."""
+        return self.expected_targets(logits) - self.targets(labels, logits)
+
+    def score(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The value of each example whose mean is the metric."""
+        return (self.predict(logits) == labels).to(logits.dtype)
+
+    def class_probabilities(self, logits: Tensor) -> Tensor:
+        """One column per class, also where there is a single logit."""
+        return self.expected_targets(logits)
+
+
+@dataclass(frozen=True)
+class Binary(Task):
+    """One logit, labels 0 and 1."""
+
+    n_outputs = 1
+    n_classes = 2
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.softplus(logits.squeeze(-1) * (1 - 2 * labels))
+
+    def expected_targets(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def predict(self, logits: Tensor) -> Tensor:
+        return (logits.squeeze(-1) > 0).long()
+
+    def class_probabilities(self, logits: Tensor) -> Tensor:
+        return torch.cat([-logits, logits], -1).sigmoid()
+
+
+@dataclass(frozen=True)
+class MultiClass(Task):
+    n_classes: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n_outputs", self.n_classes)
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return -logits.log_softmax(-1).gather(-1, labels.unsqueeze(-1)).squeeze(-1)
+
+    def expected_targets(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1)
+
+    def predict(self, logits: Tensor) -> Tensor:
+        return logits.argmax(-1)
+
+    def targets(self, labels: Tensor, like: Tensor) -> Tensor:
+        return one_hot(labels, self.n_classes, like.dtype)
+
+
+@dataclass(frozen=True)
+class Regression(Task):
+    """One output, squared error."""
+
+    metric = "mse"
+    n_outputs = 1
+    n_classes = 0
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return (logits.squeeze(-1) - labels).square()
+
+    def expected_targets(self, logits: Tensor) -> Tensor:
+        return logits
+
+    def predict(self, logits: Tensor) -> Tensor:
+        return logits.squeeze(-1)
+
+    def loss_gradient(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return 2 * super().loss_gradient(logits, labels)
+
+    def score(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return self.loss(logits, labels)
+
+
+def one_hot(labels: Tensor, n_classes: int, dtype: torch.dtype) -> Tensor:
+    """Unlike `F.one_hot`, this does not read the labels on the host, so it runs under `vmap`."""
+    return (labels.unsqueeze(-1) == torch.arange(n_classes, device=labels.device)).to(dtype)
