@@ -1,0 +1,96 @@
+"""Turns what users pass to a partitioner into checked tensors."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils import check_array
+from torch import Tensor
+
+from ood_bench.core.errors import UserError
+from ood_bench.core.tasks import Task
+
+_VALUES_PER_CHUNK = 2**21
+
+
+@dataclass(frozen=True)
+class Target:
+    task: Task
+    labels: Tensor
+    reference: Tensor | None
+
+
+def as_numpy(values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        values = values.float() if values.dtype == torch.bfloat16 else values
+    return np.asarray(values)
+
+
+def as_matrix(values: Any, name: str = "X") -> Tensor:
+    """A finite float32 or float64 `[rows, columns]` tensor that may share the input's memory."""
+    if isinstance(values, Tensor):
+        if values.ndim != 2 or values.numel() == 0:
+            raise UserError(f"{name} must have rows and columns, but its shape is {tuple(values.shape)}.")
+        matrix = values.detach() if values.dtype == torch.float64 else values.detach().float()
+        if not torch.stack(matrix.aminmax()).isfinite().all():
+            raise UserError(f"Input {name} contains NaN or infinity.")
+        return matrix
+    try:
+        array = check_array(values, dtype=[np.float64, np.float32], input_name=name)
+    except ValueError as error:
+        raise UserError(f"{name} is not a table of finite numbers. {error}") from None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # It is only read.
+        return torch.from_numpy(array.copy() if min(array.strides) < 0 else array)
+
+
+def as_target(y: Any, reference: Any, X: Tensor) -> Target:
+    """Floats are a regression target and anything else is a class."""
+    values = as_numpy(y)
+    if values.shape not in {(len(X),), (len(X), 1)}:
+        raise UserError(f"y must hold one value for each of {len(X)} rows, but its shape is {values.shape}.")
+    values = values.reshape(-1)
+    if reference is not None:
+        reference = as_numpy(reference)
+        reference = as_matrix(reference[:, None] if reference.ndim == 1 else reference, "reference").to(X)
+        if len(reference) != len(X):
+            raise UserError(f"reference has {len(reference)} rows, but X has {len(X)}.")
+    if values.dtype.kind == "f":
+        if reference is not None and reference.shape[1] != 1:
+            raise UserError("A float y means regression, so reference must have one column.")
+        return Target(Task.of(0), as_matrix(values[:, None], "y").to(X)[:, 0], reference)
+    if reference is None:
+        names, values = np.unique(values, return_inverse=True)
+        n_classes = len(names)
+        if n_classes < 2:
+            raise UserError("y holds only one class.")
+    else:
+        n_classes = max(2, reference.shape[1])
+        if values.dtype.kind not in "biu" or values.min() < 0 or values.max() >= n_classes:
+            raise UserError(f"reference has {n_classes} classes, so y must lie in 0..{n_classes - 1}.")
+        if reference.shape[1] == 2:
+            reference = reference.diff()
+    return Target(Task.of(n_classes), torch.from_numpy(values.astype(np.int64)).to(X.device), reference)
+
+
+def row_chunks(X: Tensor) -> Iterator[slice]:
+    """Slices of rows that keep temporaries small, however long X is."""
+    size = max(1024, _VALUES_PER_CHUNK // max(1, X.shape[1]))
+    return (slice(start, start + size) for start in range(0, len(X), size))
+
+
+def standardised(X: Tensor) -> Tensor:
+    """A float32 copy of the columns that vary, with mean 0 and variance 1."""
+    low, high = X.amin(0), X.amax(0)
+    varies = high > low
+    low, span = low[varies], (high - low)[varies]
+    Z = X.new_empty((len(X), len(span)), dtype=torch.float32)
+    for rows in row_chunks(X):
+        # Mapping to [0, 1] first keeps columns such as timestamps accurate in float32.
+        Z[rows] = X[rows][:, varies].sub_(low).div_(span)
+    Z -= Z.mean(0)
+    return Z.mul_(sum(Z[rows].square().sum(0) / len(Z) for rows in row_chunks(Z)) ** -0.5)
