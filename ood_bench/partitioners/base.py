@@ -54,7 +54,7 @@ class Partitioner(BaseEstimator):
         else:
             labels = checked._partition(features, random)
         check_environments(labels, n_environments=checked.n_environments_)
-        vars(self).update({key: value for key, value in vars(checked).items() if key.endswith("_")})
+        self.__dict__.update({key: value for key, value in vars(checked).items() if key.endswith("_")})
         self.labels_ = as_numpy(labels).astype(np.int64)
         return self
 

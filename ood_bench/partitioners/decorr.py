@@ -46,13 +46,12 @@ class Decorr(Partitioner):
         last = self.n_environments - 1
         labels = np.full(len(X), last)
         self.weights_, self.n_iter_ = np.zeros((last, len(X))), 0
-        Z = X
         for environment in range(last):
             rows = np.flatnonzero(labels == last)
             if len(rows) == 0:
                 break
             # Again in each round, since a column may be constant on the rows that are left.
-            Z = standardised(Z)
+            Z = standardised(X, torch.from_numpy(rows))
             share = 1 / (self.n_environments - environment)
             if self.solver == "printed":
                 weights = self._printed_weights(Z, share, random)
@@ -62,8 +61,7 @@ class Decorr(Partitioner):
                 taken = _systematic_sample(weights, random)
             self.weights_[environment, rows] = weights
             labels[rows[taken]] = environment
-            if environment + 1 < last:
-                Z = Z[torch.from_numpy(~taken)]
+            del Z  # Only one copy of the data at a time.
         return labels
 
     def _spectral_weights(self, Z: Tensor, share: float, random: np.random.Generator) -> np.ndarray:

@@ -15,7 +15,11 @@ _ADVICE = "Ask for fewer environments, or use other features or another partitio
 
 def correlation_distance(X: Any) -> float:
     """d²: the sum of the squared correlations between different columns, without constant ones."""
-    Z = standardised(as_matrix(X))
+    return _distance(as_matrix(X))
+
+
+def _distance(X: torch.Tensor, rows: np.ndarray | None = None) -> float:
+    Z = standardised(X, None if rows is None else torch.from_numpy(rows))
     return distance_and_gradient(Z, Z.new_ones(len(Z)))[0]
 
 
@@ -43,8 +47,8 @@ def summarise(X: Any, labels: Any, categories: Mapping[str, tuple[Any, Sequence[
     sizes = np.bincount(labels)
     summary: dict[str, Any] = {
         "sizes": sizes.tolist(),
-        "d2": [correlation_distance(X[torch.from_numpy(labels == index)]) for index in range(len(sizes))],
-        "d2_all": correlation_distance(X),
+        "d2": [_distance(X, np.flatnonzero(labels == index)) for index in range(len(sizes))],
+        "d2_all": _distance(X),
     }
     for kind, (codes, names) in categories.items():
         counts = np.zeros((len(names), len(sizes)))

@@ -13,7 +13,7 @@ from torch import Tensor
 from ood_bench.core.errors import UserError
 from ood_bench.core.tasks import Task
 
-_VALUES_PER_CHUNK = 2**21
+_VALUES_PER_CHUNK = 2**19
 
 
 @dataclass(frozen=True)
@@ -83,14 +83,19 @@ def row_chunks(X: Tensor) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, len(X), size))
 
 
-def standardised(X: Tensor) -> Tensor:
-    """A float32 copy of the columns that vary, with mean 0 and variance 1."""
-    low, high = X.amin(0), X.amax(0)
+def standardised(X: Tensor, rows: Tensor | None = None) -> Tensor:
+    """A float32 copy of the columns that vary on `rows` (default: all), with mean 0 and variance 1."""
+    rows = torch.arange(len(X), device=X.device) if rows is None else rows.to(X.device)
+    chunks = [chunk for chunk in row_chunks(X) if chunk.start < len(rows)]
+    low = high = X[rows[0]]
+    for chunk in chunks:
+        part = X[rows[chunk]]
+        low, high = low.minimum(part.amin(0)), high.maximum(part.amax(0))
     varies = high > low
     low, span = low[varies], (high - low)[varies]
-    Z = X.new_empty((len(X), len(span)), dtype=torch.float32)
-    for rows in row_chunks(X):
+    Z = X.new_empty((len(rows), len(span)), dtype=torch.float32)
+    for chunk in chunks:
         # Mapping to [0, 1] first keeps columns such as timestamps accurate in float32.
-        Z[rows] = X[rows][:, varies].sub_(low).div_(span)
+        Z[chunk] = X[rows[chunk]][:, varies].sub_(low).div_(span)
     Z -= Z.mean(0)
-    return Z.mul_(sum(Z[rows].square().sum(0) / len(Z) for rows in row_chunks(Z)) ** -0.5)
+    return Z.mul_(sum(Z[chunk].square().sum(0) / len(Z) for chunk in chunks) ** -0.5)

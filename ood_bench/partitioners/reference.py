@@ -1,0 +1,109 @@
+"""Partitions made from the mistakes of a reference ERM model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from torch import Tensor
+
+from ood_bench.core.errors import UserError
+from ood_bench.partitioners import PARTITIONERS
+from ood_bench.partitioners.base import Partitioner
+from ood_bench.partitioners.inputs import Target, as_numpy, standardised
+
+_STARTS = 16
+_MAX_SWEEPS = 100
+
+
+def least_squares(X: Tensor, y: Tensor) -> Tensor:
+    """The slopes of a fit with an intercept. Columns should be of similar scale."""
+    centred = (X - X.mean(0)).double()
+    inverse = torch.linalg.pinv(centred.T @ centred, rtol=1e-10, hermitian=True)
+    return (inverse @ (y.double() @ centred)).to(X)
+
+
+def reference_logits(X: Tensor, target: Target) -> Tensor:
+    """The given reference, else least squares or logistic regression on standardised columns."""
+    if target.reference is not None:
+        return target.reference
+    task, labels, Z = target.task, target.labels, standardised(X)
+    if task.n_classes == 0:
+        return (Z @ least_squares(Z, labels) + labels.mean())[:, None]
+
+    def unpack(flat: np.ndarray) -> tuple[Tensor, Tensor]:
+        parameters = torch.from_numpy(flat).to(Z).view(-1, task.n_outputs)
+        return parameters[1:], Z @ parameters[1:] + parameters[0]
+
+    def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        slopes, logits = unpack(flat)
+        residual = task.loss_gradient(logits, labels)
+        loss = task.loss(logits, labels).sum() + slopes.square().sum() / 2
+        gradient = torch.cat([residual.sum(0, keepdim=True), Z.T @ residual + slopes])
+        return float(loss) / len(Z), as_numpy(gradient).ravel().astype(np.float64) / len(Z)
+
+    start = np.zeros((Z.shape[1] + 1) * task.n_outputs)
+    return unpack(minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 100}).x)[1]
+
+
+def _both_sides(mistaken: Tensor, name: str) -> Tensor:
+    if not mistaken.any():
+        raise UserError(
+            f"{name} leaves environment 1 empty, because the reference model fits every row. "
+            "Train the reference for fewer steps."
+        )
+    return mistaken
+
+
+@PARTITIONERS.register("Errors")
+@dataclass(eq=False, repr=False, kw_only=True)
+class Errors(Partitioner):
+    """Environment 1 holds the rows that the reference misclassifies: the first stage of JTT."""
+
+    needs_labels = needs_reference = pure_environments = always_two = True
+
+    def _partition_labelled(self, X: Tensor, target: Target, random: np.random.Generator) -> Tensor:
+        if target.task.n_classes == 0:
+            raise UserError("Errors needs classes, but y holds floats, which means regression.")
+        return _both_sides(target.task.predict(reference_logits(X, target)) != target.labels, "Errors")
+
+
+@PARTITIONERS.register("EIIL")
+@dataclass(eq=False, repr=False, kw_only=True)
+class EIIL(Partitioner):
+    """The two environments in which the reference's IRM penalty is largest (Creager et al., 2021).
+
+    With gᵢ the derivative of row i's loss by an output multiplier, (mean qg)² + (mean (1−q)g)² is convex
+    in q and largest at q = [g > 0], so nothing is left to optimise.
+
+    Parameters:
+        per_feature: For regression, use one multiplier per column instead of one on the output.
+    """
+
+    needs_labels = needs_reference = always_two = True
+
+    per_feature: bool = True
+
+    def _partition_labelled(self, X: Tensor, target: Target, random: np.random.Generator) -> Tensor:
+        logits = reference_logits(X, target)
+        residual = target.task.loss_gradient(logits, target.labels)
+        if target.task.n_classes or not self.per_feature:
+            return _both_sides((residual * logits).sum(1) > 0, "EIIL")
+        spread = X.std(0)
+        columns = X[:, spread > 0] / spread[spread > 0]
+        side = widest_split(residual * columns * least_squares(columns, logits[:, 0]), random)
+        loss = residual.square()
+        return side if loss[side].mean() > loss[~side].mean() else ~side
+
+
+def widest_split(gradients: Tensor, random: np.random.Generator) -> Tensor:
+    """The split that maximises ‖Σ one side − Σ other side‖, the best local optimum of several.
+
+    That norm is all of EIIL's objective that depends on the split, and no sweep lowers it.
+    """
+    directions = torch.from_numpy(random.normal(size=(gradients.shape[1], _STARTS))).to(gradients)
+    for _ in range(_MAX_SWEEPS):
+        previous, directions = directions, gradients.T @ (gradients @ directions).sign_()
+        if torch.equal(previous, directions):
+            break
+    return gradients @ directions[:, directions.square().sum(0).argmax()] > 0

@@ -1,0 +1,154 @@
+"""Cross-Risk Minimization (Pezeshki et al., 2024): twin networks that echo each other's mistakes."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from ood_bench.core.errors import UserError
+from ood_bench.core.tasks import Task, one_hot
+from ood_bench.partitioners import PARTITIONERS
+from ood_bench.partitioners.base import Partitioner
+from ood_bench.partitioners.inputs import Target, standardised
+
+_ROWS_PER_PREDICTION = 1024
+
+
+class Twins:
+    """Two networks for each configuration, as stacked tensors `[configuration, twin, ·, ·]`."""
+
+    def __init__(self, widths: list[int], n_configs: int, like: Tensor, random: np.random.Generator) -> None:
+        self.parameters: list[Tensor] = []
+        for inputs, outputs in pairwise(widths):
+            weight = random.uniform(-1, 1, (n_configs, 2, outputs, inputs)) / np.sqrt(inputs)
+            self.parameters += [torch.from_numpy(weight).to(like), like.new_zeros(n_configs, 2, outputs, 1)]
+        self.parameters[-2].zero_()  # A head that starts undecided flips no label by chance.
+
+    def __call__(self, X: Tensor) -> Tensor:
+        """Logits `[configuration, twin, row, output]`."""
+        first, bias, *later = self.parameters
+        hidden = (first.flatten(0, 2) @ X.T).unflatten(0, first.shape[:3]) + bias
+        for weight, bias in zip(later[::2], later[1::2], strict=True):
+            hidden = weight @ hidden.relu() + bias
+        return hidden.mT
+
+
+@PARTITIONERS.register("XRM")
+@dataclass(eq=False, repr=False, kw_only=True)
+class XRM(Partitioner):
+    """Environment 1 holds the rows whose label either twin misses. Only training labels are used.
+
+    Parameters:
+        hidden: The widths of the twins' hidden layers; None gives linear heads.
+        steps, batch_size: Of each configuration's training, by Adam.
+        n_configs: How many configurations are drawn. The one that flips most labels wins.
+        min_lr, max_lr, min_weight_decay, max_weight_decay: The ranges of the log-uniform draws.
+        standardise: Whether the twins see standardised columns.
+        cross_with_class: Return the cells 2 × class + environment, for GroupDRO, whatever `n_environments`.
+
+    Attributes:
+        config_: The winner's `lr`, `weight_decay` and `flipped` share.
+        flipped_: The share of labels that each configuration flipped.
+    """
+
+    needs_labels = True
+
+    hidden: list[PositiveInt] | None = None
+    steps: PositiveInt = 1000
+    batch_size: PositiveInt = 256
+    n_configs: PositiveInt = 10
+    min_lr: PositiveFloat = 1e-5
+    max_lr: PositiveFloat = 1e-3
+    min_weight_decay: PositiveFloat = 1e-6
+    max_weight_decay: PositiveFloat = 1e-3
+    standardise: bool = True
+    cross_with_class: bool = False
+
+    @property
+    def pure_environments(self) -> bool:  # type: ignore[override]
+        return self.cross_with_class
+
+    @property
+    def always_two(self) -> bool:  # type: ignore[override]
+        return not self.cross_with_class
+
+    def _partition_labelled(self, X: Tensor, target: Target, random: np.random.Generator) -> Tensor:
+        task, labels = target.task, target.labels
+        if task.n_classes == 0:
+            raise UserError("XRM needs classes, but y holds floats, which means regression.")
+        rates, decays = self._draw("lr", random), self._draw("weight_decay", random)
+        X = standardised(X) if self.standardise else X.float()
+        twins = Twins([X.shape[1], *(self.hidden or []), task.n_outputs], self.n_configs, X, random)
+        flipped = (self._train(twins, X, target, rates, decays, random) != labels).float().mean(1)
+        with torch.no_grad():
+            predicted = torch.cat([task.predict(twins(part)) for part in X.split(_ROWS_PER_PREDICTION)], -1)
+        cells = 2 * labels + (predicted != labels).any(1)
+        full = torch.stack([row.bincount(minlength=2 * task.n_classes).all() for row in cells])
+        if not full.any():
+            raise UserError(
+                "XRM found no configuration in which every class has both missed and fitted rows. "
+                "Try other steps or learning rates."
+            )
+        best = int(flipped.where(full, -1).argmax())
+        self.flipped_ = flipped.cpu().numpy()
+        self.config_ = {"lr": rates[best], "weight_decay": decays[best], "flipped": float(flipped[best])}
+        self.n_environments_ = 2 * task.n_classes if self.cross_with_class else 2
+        return cells[best] if self.cross_with_class else cells[best] % 2
+
+    def _draw(self, name: str, random: np.random.Generator) -> list[float]:
+        low, high = getattr(self, f"min_{name}"), getattr(self, f"max_{name}")
+        if low > high:
+            raise UserError(f"min_{name} = {low} is above max_{name} = {high}.")
+        return np.exp(random.uniform(np.log(low), np.log(high), self.n_configs)).tolist()
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _train(
+        self,
+        twins: Twins,
+        X: Tensor,
+        target: Target,
+        rates: list[float],
+        decays: list[float],
+        random: np.random.Generator,
+    ) -> Tensor:
+        """Trains all twins and returns each configuration's labels after the flips."""
+        twins.parameters = [parameter.clone().requires_grad_() for parameter in twins.parameters]
+        # Adam updates each configuration's view of the stacked tensors at its own rate.
+        views = [list(parameter.detach()) for parameter in twins.parameters]
+        groups = zip(zip(*views, strict=True), rates, decays, strict=True)
+        optimiser = torch.optim.Adam(
+            [{"params": own, "lr": rate, "weight_decay": decay} for own, rate, decay in groups], fused=True
+        )
+        labels = target.labels.repeat(self.n_configs, 1)
+        owner = torch.from_numpy(random.integers(2, size=len(X))).to(X.device)
+        for _ in range(self.steps):
+            rows = torch.from_numpy(random.choice(len(X), min(self.batch_size, len(X)), replace=False))
+            rows = rows.to(X.device)
+            logits, second = twins(X[rows]), owner[rows].bool()
+            loss = held_in_loss(target.task, logits, labels[:, rows], second)
+            for stacked, gradient in zip(views, torch.autograd.grad(loss, twins.parameters), strict=True):
+                for view, own in zip(stacked, gradient.contiguous(), strict=True):
+                    view.grad = own
+            optimiser.step()
+            held_out = torch.where(second[:, None], logits[:, 0], logits[:, 1]).detach()
+            chance, prediction = flip_chance(target.task, held_out)
+            flips = torch.from_numpy(random.random(chance.shape)).to(chance) < chance
+            labels[:, rows] = prediction.where(flips, labels[:, rows])
+        return labels
+
+
+def held_in_loss(task: Task, logits: Tensor, labels: Tensor, second: Tensor) -> Tensor:
+    """The mean loss of each twin on its own rows of each class, summed over classes and networks."""
+    cells = one_hot(2 * labels + second, 2 * task.n_classes, logits.dtype)
+    weights = (cells / cells.sum(1, keepdim=True).clamp(min=1)).sum(-1)
+    return (weights * task.loss(torch.where(second[:, None], logits[:, 1], logits[:, 0]), labels)).sum()
+
+
+def flip_chance(task: Task, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """How likely each label is to be replaced, from 0 at chance level to 1 at certainty, and by what."""
+    confidence, prediction = task.class_probabilities(logits).max(-1)
+    return (confidence * task.n_classes - 1) / (task.n_classes - 1), prediction
