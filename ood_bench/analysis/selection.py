@@ -1,10 +1,10 @@
 """Selection rules: which evaluation of a run counts, computed from its records."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ood_bench.core.errors import match_name
+from ood_bench.core.errors import UserError, match_name
 from ood_bench.runs.folder import Record
 
 
@@ -17,6 +17,7 @@ class Rule:
     sees_test_data: bool = False
     last_step_only: bool = False
     admits: Callable[[Record], bool] = lambda record: True
+    """Whether an evaluation may be chosen. A run whose last one may not is discarded."""
 
     @property
     def label(self) -> str:
@@ -37,9 +38,14 @@ class Rule:
         known = [(merit, record) for merit, record in merits if merit is not None]
         return max(known, key=lambda pair: pair[0])[1] if known else None
 
+    def discards(self, records: Sequence[Record]) -> bool:
+        """Whether tables leave this finished run out. `choose` also serves runs that are still training."""
+        return bool(records) and not self.admits(records[-1])
+
 
 def _not_above_training(record: Record) -> bool:
-    return record["test_score"] <= record.get("first_train_score", -math.inf)
+    test, training = record.get("test_score"), record.get("first_train_score")
+    return test is not None and training is not None and test <= training
 
 
 RULES = {
@@ -59,7 +65,18 @@ RULES = {
         ),
     )
 }
+# This rule needs other runs, so a run cannot apply it to itself and it is not among RULES.
+LEAVE_ONE_OUT = Rule("leave_one_out", "leave-one-domain-out validation", "held_out_score")
+REPORT_RULES = RULES | {LEAVE_ONE_OUT.name: LEAVE_ONE_OUT}
 
 
-def find_rule(name: str) -> Rule:
-    return RULES[match_name("selection rule", name, RULES)]
+def find_rule(name: str, among: Mapping[str, Rule] = RULES) -> Rule:
+    if name.lower() == LEAVE_ONE_OUT.name and LEAVE_ONE_OUT.name not in among:
+        raise UserError("leave_one_out compares several runs. Give it to `sweep` or `report`.")
+    return among[match_name("selection rule", name, among)]
+
+
+def default_rule(configured: str) -> Rule:
+    """The rule for a run when the reader names none: its own, unless that sees test data."""
+    rule = REPORT_RULES.get(configured)
+    return rule if rule and not rule.sees_test_data else RULES["train_domain"]

@@ -1,0 +1,178 @@
+"""What the page plots: learning curves, the score against noise and penalty weight, and partitions."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from ood_bench.analysis.cells import average, grouped
+from ood_bench.analysis.charts import Chart, Series
+from ood_bench.analysis.comparison import SEARCHED, Column, Comparison, Row, setting_text
+from ood_bench.analysis.notes import column_label
+from ood_bench.analysis.run import Run, canonical
+from ood_bench.analysis.statistics import Summary, summarize
+from ood_bench.analysis.tables import Table, Value
+from ood_bench.analysis.views import unit
+from ood_bench.core.errors import UserError
+from ood_bench.runs.folder import RunFolder
+
+MOST_DOMAINS = 8
+MOST_POINTS = 80
+WEIGHT = "hparams.weight"
+
+
+def _scale(comparison: Comparison) -> float:
+    return 1 if comparison.metric == "mse" else 100
+
+
+def _means(points: Iterable[tuple[float, float]]) -> list[tuple[float, Summary]]:
+    by_x = grouped(points, lambda point: point[0])
+    return [(x, summarize(y for _, y in same)) for x, same in sorted(by_x.items())]
+
+
+def _curve_keys(run: Run) -> dict[str, str]:
+    """The record keys to plot, with their titles."""
+    if len(run.data["domains"]) > MOST_DOMAINS:
+        return {"val_score": "validation", "test_score": "test"}
+    keys = {}
+    for domain, role in zip(run.data["domains"], run.data["roles"], strict=True):
+        if role != "train":
+            keys[run.score_key(domain)] = f"{domain}: {role} domain"
+        elif run.score_key(domain, "out") in run.records[-1]:
+            keys[run.score_key(domain, "out")] = f"{domain}: validation split"
+        else:
+            keys[run.score_key(domain)] = f"{domain}: training split"
+    return keys
+
+
+def _curve(runs: list[Run], key: str, divisor: float = 1.0) -> list[tuple[float, Summary]]:
+    records = [record for run in runs for record in run.records if record.get(key) is not None]
+    points = _means((record["step"], record[key] / divisor) for record in records)
+    return points[:: -math.ceil(len(points) / MOST_POINTS) or 1][::-1]
+
+
+def _penalty_curve(runs: list[Run]) -> list[tuple[float, Summary]]:
+    """Relative to its peak, because the penalties of two methods differ by orders of magnitude."""
+    peak = max((abs(summary.mean or 0) for _, summary in _curve(runs, "penalty")), default=0)
+    return _curve(runs, "penalty", peak) if peak else []
+
+
+def learning_curves(comparison: Comparison, column: Column) -> list[Chart]:
+    """A chart for each domain, and one for the penalty, of the selected runs."""
+    winners = [[pick.run for pick in row.at([column])[0].winners] for row in comparison.rows]
+    titles = {key: title for runs in winners for run in runs[:1] for key, title in _curve_keys(run).items()}
+
+    def chart(title: str, curves: Iterable[list[tuple[float, Summary]]], scale: float) -> Chart:
+        numbered = enumerate(zip(comparison.rows, curves, strict=True))
+        series = [Series(row.label, colour, points) for colour, (row, points) in numbered if points]
+        return Chart(title, "step", series, scale)
+
+    charts = [
+        *(
+            chart(title, (_curve(runs, key) for runs in winners), _scale(comparison))
+            for key, title in titles.items()
+        ),
+        chart("penalty, relative to its peak", map(_penalty_curve, winners), 1),
+    ]
+    return [one for one in charts if one.series]
+
+
+def _without_weight(row: Row) -> str:
+    details = [detail for detail in row.details if not detail.startswith("weight=")]
+    return Row(row.settings, row.rule, {}, [], details).label
+
+
+def weight_charts(comparison: Comparison) -> list[Chart]:
+    """For each test domain, the score of every configuration, selected or not, against its penalty weight."""
+    families = grouped(
+        (row for row in comparison.rows if WEIGHT in row.settings),
+        lambda row: (canonical(row.settings | {WEIGHT: None}), row.settings[WEIGHT] == SEARCHED),
+    )
+    charts = []
+    for column in comparison.columns:
+        lines = []
+        for (_, searched), rows in families.items():
+            picks = [pick for row in rows for pick in row.at([column])[0].candidates]
+            weights = [(pick.run.config.hparams["weight"], pick.score) for pick in picks]
+            points = _means(point for point in weights if isinstance(point[0], int | float))
+            if len(points) > 1:
+                lines.append((rows[0], points, searched))
+        decades = [math.log10(weight) for _, points, _ in lines for weight, _ in points if weight > 0]
+        if not decades:
+            continue
+        low, high = math.floor(min(decades)), math.ceil(max(decades))
+        stride = max(1, math.ceil((high - low) / 6))
+        ticks: dict[float, str] = {power: f"{10.0**power:g}" for power in range(low, high + 1, stride)}
+        zero = low - stride
+        series = []
+        for row, points, searched in lines:
+            placed = [(math.log10(weight) if weight > 0 else zero, score) for weight, score in points]
+            ticks |= {zero: "0"} if points[0][0] <= 0 else {}
+            # In a search other hyperparameters change too, so a line would mislead.
+            series.append(
+                Series(_without_weight(row), comparison.rows.index(row), placed, joined=not searched)
+            )
+        title = f"{column_label(column)}: test {unit(comparison.metric)}"
+        charts.append(Chart(title, "penalty weight", series, _scale(comparison), ticks, markers=True))
+    return charts
+
+
+def _noise_charts(levels: list[Comparison]) -> Iterator[Chart]:
+    noises = [comparison.example.config.noise or [0.0] for comparison in levels]
+    positions = [max(noise) for noise in noises]
+    x_label, ticks = "noise (largest standard deviation)", {}
+    if len(set(positions)) < len(levels):
+        positions = list(range(len(levels)))
+        x_label, ticks = "noise by environment", dict(zip(positions, map(setting_text, noises), strict=True))
+    placed = [(x, row) for x, comparison in zip(positions, levels, strict=True) for row in comparison.rows]
+    methods = grouped(placed, lambda entry: canonical(entry[1].settings)).values()
+    for column in dict.fromkeys(column for comparison in levels for column in comparison.columns):
+        series = []
+        for colour, entries in enumerate(methods):
+            points = [(x, score) for x, row in entries if (score := average(row.at([column]))).n]
+            longest = max((row for _, row in entries), key=lambda row: len(row.label))
+            if points:
+                label = f"{longest.label}, {longest.rule.label}"
+                series.append(Series(label, colour, sorted(points, key=lambda point: point[0])))
+        if any(len(one.points) > 1 for one in series):
+            title = f"{column_label(column)}: test {unit(levels[0].metric)}"
+            yield Chart(title, x_label, series, _scale(levels[0]), ticks, markers=True)
+
+
+def noise_charts(comparisons: Sequence[Comparison]) -> dict[str, list[Chart]]:
+    """For each dataset that ran at several noise levels, a chart for each test domain."""
+    datasets = grouped(
+        (one for one in comparisons if not one.example.imported), lambda one: (one.name, one.metric)
+    )
+    several = {
+        name: list(_noise_charts(levels))
+        for (name, _), levels in datasets.items()
+        if len({tuple(one.example.config.noise or ()) for one in levels}) > 1
+    }
+    return {name: charts for name, charts in several.items() if charts}
+
+
+def _partition_table(title: str, run: Run) -> Table:
+    folder = RunFolder(run.path)
+    summary = folder.read(folder.partition_file)["summary"]
+
+    def distance(value: float | None) -> str:
+        return "" if value is None else f"{value:.3g}"
+
+    lines: list[list[Value]] = [["rows", *map(str, summary["sizes"])], ["d²", *map(distance, summary["d2"])]]
+    for kind in ("class", "domain", "group"):
+        for name, shares in (summary.get(f"{kind}_share") or {}).items():
+            lines.append([f"{kind} {name}", *map(float, shares)])
+    header = ["Environment", *map(str, range(len(summary["sizes"])))]
+    trial = f"Trial {run.config.trial_seed}, seed {run.config.seed}."
+    return Table(title, header, lines, [f"{trial} d² of all training rows: {distance(summary['d2_all'])}."])
+
+
+def partition_tables(comparison: Comparison) -> Iterator[Table]:
+    """The diagnostics of each partitioned cell's first selected run. Shares are numbers, the rest text."""
+    for row in comparison.rows:
+        for column, cell in row.cells.items() if row.partition else ():
+            for pick in cell.winners[:1]:
+                title = f"{row.label}, tested on {column_label(column)}"
+                try:
+                    yield _partition_table(title, pick.run)
+                except (UserError, OSError) as error:
+                    yield Table(title, [], [], [str(error)])

@@ -1,0 +1,103 @@
+"""What a reader must know beside a table: its protocol, and every run that is not in it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from ood_bench.analysis.cells import DISCARDED, LACKS_COMPANIONS, Cell, grouped
+from ood_bench.analysis.comparison import Column, Comparison
+from ood_bench.analysis.selection import LEAVE_ONE_OUT
+
+FULL_TRIALS, FULL_DRAWS = 3, 20
+MOST_NAMED = 8
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def column_label(column: Column) -> str:
+    return "+".join(column) if len(column) <= 3 else f"{column[0]}…{column[-1]} ({len(column)} domains)"
+
+
+def _some(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    rest = len(distinct) - MOST_NAMED
+    return "; ".join(distinct[:MOST_NAMED]) + (f"; and {rest} more" if rest > 0 else "")
+
+
+def _span(counts: list[int], noun: str) -> str:
+    return ("" if min(counts) == max(counts) else f"{min(counts)} to ") + counted(max(counts), noun)
+
+
+def _protocol(cells: list[Cell]) -> Iterator[str]:
+    by_trial = [grouped(cell.candidates, lambda pick: pick.run.draw[0]) for cell in cells if cell.winners]
+    if not by_trial:
+        return
+    repeats_of_draws = [
+        Counter(pick.run.draw for pick in picks) for cell in by_trial for picks in cell.values()
+    ]
+    trials, draws = list(map(len, by_trial)), list(map(len, repeats_of_draws))
+    seeds = [count for repeats in repeats_of_draws for count in repeats.values()]
+    text = f"Mean ± standard error (n). Each cell: {_span(trials, 'trial')} × {_span(draws, 'configuration')}"
+    text += f" × {_span(seeds, 'seed')}." if max(seeds) > 1 else "."
+    if min(trials) < FULL_TRIALS or min(draws) < FULL_DRAWS:
+        text += f" A reduced protocol: DomainBed's is {FULL_TRIALS} × {FULL_DRAWS}."
+    yield text
+
+
+def _gaps(named: list[tuple[str, Cell]]) -> Iterator[str]:
+    if any(cell.winners and not cell.complete for _, cell in named):
+        yield "† Some of the cell's runs gave no result, so its number may change."
+    for reason in sorted({reason for _, cell in named for reason in cell.gaps.values()} - {LACKS_COMPANIONS}):
+        counts = [(name, count) for name, cell in named if (count := cell.gap_counts[reason])]
+        runs = counted(sum(count for _, count in counts), "run")
+        if reason == DISCARDED:
+            state = "discarded, as the last test accuracy is above the training accuracy"
+        elif reason.startswith("no "):
+            state = f"with {reason}, which this rule needs (--selection chooses another)"
+        else:
+            state = f"with {reason}" if " " in reason else reason
+        yield f"{runs} {state}: {_some(f'{name} ({count})' for name, count in counts)}."
+
+
+def _wanted(comparison: Comparison) -> Iterator[str]:
+    wanted = {
+        (row, frozenset((*run.test_envs, domain)), run.draw): (run, domain)
+        for row in comparison.rows
+        for cell in row.cells.values()
+        for run, domain in cell.wanted
+    }
+    if not wanted:
+        return
+    pairs = _some(f"{row.label} on {'+'.join(sorted(pair))}" for row, pair, _ in wanted)
+    yield f"Leave-one-out lacks {counted(len(wanted), 'finished run')} with two test domains: {pairs}."
+    run, domain = next(iter(wanted.values()))
+    if run.imported:
+        yield "To launch them, repeat DomainBed's sweep without --single_test_envs."
+    else:
+        beside = run.path.absolute()
+        flags = ("--test_envs", *run.test_envs, domain, "--output_dir", f"{beside}-held-out")
+        yield (
+            "To launch them, repeat the sweep with --selection leave_one_out. "
+            f"The first of them alone: {run.command(LEAVE_ONE_OUT, *flags)}"
+        )
+
+
+def notes(comparison: Comparison) -> list[str]:
+    rows = comparison.rows
+    named = [(f"{row.label} on {column_label(key)}", cell) for row in rows for key, cell in row.cells.items()]
+    return [
+        *_protocol([cell for _, cell in named]),
+        *_gaps(named),
+        *_wanted(comparison),
+        *_left_out(comparison),
+    ]
+
+
+def _left_out(comparison: Comparison) -> Iterator[str]:
+    if unused := sum(len(row.companions) for row in comparison.rows if row.rule is not LEAVE_ONE_OUT):
+        yield f"Left out: {counted(unused, 'run')} with two test domains, which only leave_one_out uses."
+    if comparison.duplicates:
+        yield f"Left out: {counted(comparison.duplicates, 'duplicate')} of runs that are counted once."
+    if len(folders := sorted({str(run.data.get("data_dir")) for run in comparison.runs})) > 1:
+        yield f"DomainBed records no fingerprint, so these are taken to hold the same data: {_some(folders)}."

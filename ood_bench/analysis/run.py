@@ -1,0 +1,83 @@
+"""One run as the tables see it."""
+
+import shlex
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import orjson
+
+from ood_bench.analysis.selection import RULES, Rule
+from ood_bench.core.errors import match_name
+from ood_bench.runs.config import RunConfig
+from ood_bench.runs.folder import Record
+
+Status = Literal["finished", "unfinished", "failed", "damaged"]
+
+
+def canonical(value: Any) -> bytes:
+    """Settings in a form that can be a dictionary key."""
+    return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    path: Path
+    config: RunConfig
+    data: dict[str, Any]
+    """The `data` of config.json: domains, roles, metric and fingerprint."""
+    status: Status
+    records: list[Record] = field(default_factory=list, repr=False)
+    """Empty unless the run finished. Without `args` and `hparams`, which repeat the config."""
+    problem: str = ""
+    imported: bool = False
+    """Whether DomainBed wrote the run."""
+
+    @property
+    def metric(self) -> str:
+        return self.data["metric"]
+
+    @cached_property
+    def test_envs(self) -> tuple[str, ...]:
+        """In the dataset's order, whatever the order of the flag."""
+        return tuple(domain for domain in self.data["domains"] if domain in self.config.test_envs)
+
+    @cached_property
+    def drawn(self) -> dict[str, Any]:
+        return {key: self.config.hparams.get(key) for key in self.config.searched}
+
+    @cached_property
+    def draw(self) -> tuple[int, int, bytes]:
+        """The trial and its configuration. Runs of one cell with the same draw are repeats."""
+        return self.config.trial_seed, self.config.hparams_seed, canonical(self.drawn)
+
+    def score_key(self, domain: str, split: str = "in") -> str:
+        index = self.data["domains"].index(match_name("domain", domain, self.data["domains"]))
+        return f"env{index}_{split}_{'mse' if self.metric == 'mse' else 'acc'}"
+
+    def selected(self, rule: Rule, test_set: str | None = None) -> Record | None:
+        """The evaluation that counts, or None if the run is unfinished, discarded or lacks the criterion.
+
+        With `test_set`, a domain's name, that domain's scores stand in for `test_score` and `oracle_score`,
+        for the rule and in the result. The default test set still decides whether the run is discarded.
+        """
+        if rule.discards(self.records):
+            return None
+        records = self.records
+        if test_set is not None:
+            test, oracle = self.score_key(test_set), self.score_key(test_set, "out")
+            records = [
+                record | {"test_score": record.get(test), "oracle_score": record.get(oracle)}
+                for record in records
+            ]
+        return rule.choose(records, self.metric)
+
+    def command(self, rule: Rule, *flags: str) -> str:
+        """The shell command that trains this run again and reports its score under `rule`."""
+        if self.imported:
+            return ""
+        if rule.name in RULES and rule.name != self.config.selection:
+            flags = ("--selection", rule.name, *flags)
+        config = str(self.path.absolute() / "config.json")
+        return shlex.join(["python", "-m", "ood_bench.train", "--config", config, *flags])

@@ -1,0 +1,33 @@
+"""Means, standard errors and confidence intervals."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Summary:
+    mean: float | None
+    """None without values."""
+    stderr: float | None
+    """The sample standard deviation over √n. None with fewer than two values."""
+    n: int
+
+    def interval(self, confidence: float = 0.95) -> tuple[float, float] | None:
+        """Student's t interval of the mean."""
+        if self.mean is None or self.stderr is None:
+            return None
+        from scipy.special import stdtrit
+
+        radius = float(stdtrit(self.n - 1, (1 + confidence) / 2)) * self.stderr
+        return self.mean - radius, self.mean + radius
+
+
+def summarize(values: Iterable[float]) -> Summary:
+    sample = list(values)
+    n = len(sample)
+    if n == 0:
+        return Summary(None, None, 0)
+    mean = math.fsum(sample) / n
+    spread = math.hypot(*(value - mean for value in sample))
+    return Summary(mean, spread / math.sqrt(n * (n - 1)) if n > 1 else None, n)

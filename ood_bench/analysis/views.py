@@ -1,0 +1,206 @@
+"""The tables of a report."""
+
+from collections.abc import Sequence
+
+from ood_bench.analysis.cells import Cell, average, difference
+from ood_bench.analysis.comparison import BASELINE, Column, Comparison, Row, setting_text
+from ood_bench.analysis.notes import column_label, notes
+from ood_bench.analysis.selection import RULES, Rule, default_rule
+from ood_bench.analysis.statistics import Summary
+from ood_bench.analysis.tables import Best, Table, Value
+
+CSV_COLUMNS = ("dataset", "algorithm", "partition", "test_env", "selection", "metric", "mean", "stderr", "n")
+GAP = "–"
+# Record keys, with their names in the CSV and in titles.
+MEASURES = {
+    "test_score": ("{}", "test {}"),
+    "worst_test_score": ("worst_test_{}", "{} on the worst test set"),
+    "test_worst_group": ("worst_group_{}", "worst-group test {}"),
+    "test_weighted": ("weighted_{}", "test {}, groups weighted as in training"),
+}
+
+
+def unit(metric: str) -> str:
+    return "MSE" if metric == "mse" else "accuracy (%)"
+
+
+def number(value: float, metric: str, signed: bool = False, digits: int = 4) -> str:
+    """An accuracy in per cent with one decimal, or an MSE with `digits` significant digits."""
+    sign = "+z" if signed else "z"
+    return (f"{value:{sign}.{digits}g}" if metric == "mse" else f"{100 * value:{sign}.1f}").replace("-", "−")
+
+
+def summary_text(summary: Summary, metric: str, signed: bool = False) -> str:
+    if summary.mean is None:
+        return GAP
+    error = "" if summary.stderr is None else f" ± {number(summary.stderr, metric, digits=2)}"
+    return f"{number(summary.mean, metric, signed)}{error} ({summary.n})"
+
+
+def interval_text(summary: Summary, metric: str) -> str:
+    bounds = summary.interval()
+    return " to ".join(number(bound, metric, signed=True) for bound in bounds) if bounds else GAP
+
+
+def measures(comparison: Comparison) -> list[str]:
+    cells = [cell for row in comparison.rows for cell in row.cells.values()]
+    return [key for key in MEASURES if key == "test_score" or any(cell.having(key) for cell in cells)]
+
+
+def _rules(comparison: Comparison) -> list[Rule]:
+    return list(dict.fromkeys(row.rule for row in comparison.rows))
+
+
+def spans_of(comparison: Comparison) -> list[tuple[str, list[Column]]]:
+    """Each heading of a score table, with the columns that it covers."""
+    spans = [(column_label(column), [column]) for column in comparison.columns]
+    return [*spans, ("Average", comparison.averaged)] if len(comparison.averaged) > 1 else spans
+
+
+def _entry(cells: list[Cell], summary: Summary, metric: str) -> str:
+    if summary.n:
+        return summary_text(summary, metric) + ("" if all(cell.complete for cell in cells) else "†")
+    if len(cells) == 1 and cells[0].gaps:
+        return f"{GAP} {cells[0].gap_counts.most_common(1)[0][0]}"
+    return GAP
+
+
+def score_table(comparison: Comparison, key: str = "test_score") -> Table:
+    """A row for each method, a column for each test domain."""
+    metric, rules, spans = comparison.metric, _rules(comparison), spans_of(comparison)
+    mixed = len(rules) > 1
+    lines: list[list[Value]] = [[row.label, *[row.rule.label] * mixed] for row in comparison.rows]
+    for _, columns in spans:
+        summaries = [average(row.at(columns), key) for row in comparison.rows]
+        means = [summary.mean for summary in summaries if summary.mean is not None]
+        best = (min if metric == "mse" else max)(means) if len(means) > 1 and not mixed else None
+        for line, row, summary in zip(lines, comparison.rows, summaries, strict=True):
+            text = _entry(row.at(columns), summary, metric)
+            line.append(Best(text) if summary.n and summary.mean == best else text)
+    remarks = notes(comparison) if key == "test_score" else []
+    if len(comparison.averaged) > 1:
+        covered = ", ".join(map(column_label, comparison.averaged))
+        remarks.insert(1, f"Average: the mean over {covered}, in the trials that have them all.")
+    rule = "each row's rule" if mixed else rules[0].label
+    return Table(
+        f"{comparison.label}: {MEASURES[key][1].format(unit(metric))} by held-out domain, selected by {rule}",
+        ["Method", *["Selection"] * mixed, *(heading for heading, _ in spans)],
+        lines,
+        remarks,
+        text_columns=1 + mixed,
+    )
+
+
+def _scope(comparison: Comparison) -> str:
+    columns = comparison.averaged
+    return f"the average of {len(columns)} test domains" if len(columns) > 1 else column_label(columns[0])
+
+
+def baseline_table(comparison: Comparison) -> Table:
+    """Each method's paired difference from ERM."""
+    metric, columns = comparison.metric, comparison.averaged
+    lines: list[list[Value]] = []
+    for row in comparison.rows:
+        baseline = comparison.baseline(row)
+        if baseline and (gap := difference(row.at(columns), baseline.at(columns))).n:
+            texts = summary_text(gap, metric, signed=True), interval_text(gap, metric)
+            lines.append([row.label, baseline.label, *texts])
+    rules = " or ".join(rule.label for rule in _rules(comparison))
+    return Table(
+        f"{comparison.label}: difference from {BASELINE} in test {unit(metric)} on {_scope(comparison)}",
+        ["Method", "Against", "Difference", "95% interval"],
+        lines,
+        [f"Selected by {rules}. Paired by trial; Student's t interval for one comparison."],
+        text_columns=2,
+    )
+
+
+def _blind_rule(row: Row) -> Rule:
+    return default_rule(row.settings["selection"]) if row.rule.sees_test_data else row.rule
+
+
+def peeking_table(comparison: Comparison) -> Table:
+    """How far each method's score moves when the rule may see test data."""
+    metric, columns = comparison.metric, comparison.averaged
+    has_holdout = any("oracle_score" in run.records[-1] for run in comparison.runs if run.records)
+    names = ["oracle", "test_domain"] if has_holdout else ["inco_cmnist"] * (metric == "accuracy")
+    rules = [RULES[name] for name in names]
+    lines: list[list[Value]] = []
+    for row in comparison.rows:
+        blind = row.at(columns, _blind_rule(row))
+        gains = [difference(row.at(columns, rule), blind) for rule in rules]
+        if any(gain.n for gain in gains):
+            texts = (summary_text(gain, metric, signed=True) for gain in gains)
+            lines.append([row.label, _blind_rule(row).name, *texts])
+    return Table(
+        f"{comparison.label}: change in test {unit(metric)} on {_scope(comparison)} "
+        "when the rule sees test data",
+        ["Method", "From", *(f"To {name}" for name in names)],
+        lines,
+        [f"{rule.name}: {rule.label}." for rule in rules],
+        text_columns=2,
+    )
+
+
+def report_tables(comparison: Comparison) -> list[Table]:
+    """The main table first."""
+    scores = [score_table(comparison, key) for key in measures(comparison)]
+    return [table for table in (*scores, baseline_table(comparison), peeking_table(comparison)) if table.rows]
+
+
+def _rule_name(rule: Rule) -> str:
+    return rule.name + (" (sees test data)" if rule.sees_test_data else "")
+
+
+def _identity(comparison: Comparison, row: Row, test_env: str) -> list[Value]:
+    return [comparison.label, row.variant, row.partition or "", test_env, _rule_name(row.rule)]
+
+
+def flat_table(comparisons: Sequence[Comparison], all_metrics: bool = False) -> Table:
+    """A line for each cell, unrounded. `all_metrics` adds averages and the further measures."""
+    lines: list[list[Value]] = []
+    for comparison in comparisons:
+        spans = [("+".join(column), [column]) for column in comparison.columns]
+        if all_metrics:
+            spans += spans_of(comparison)[len(spans) :]
+        for key in measures(comparison) if all_metrics else ["test_score"]:
+            metric = MEASURES[key][0].format(comparison.metric)
+            for row in comparison.rows:
+                for test_env, columns in spans:
+                    score = average(row.at(columns), key)
+                    lines.append(
+                        [*_identity(comparison, row, test_env), metric, score.mean, score.stderr, score.n]
+                    )
+    return Table("Scores", CSV_COLUMNS, lines, text_columns=6)
+
+
+def drawn_text(drawn: dict[str, object]) -> str:
+    return ", ".join(
+        f"{key}={f'{value:.3g}' if isinstance(value, float) else setting_text(value)}"
+        for key, value in drawn.items()
+    )
+
+
+def winners_table(comparisons: Sequence[Comparison]) -> Table:
+    """The runs behind each number, with the command that trains each again."""
+    header = [
+        *CSV_COLUMNS[:5],
+        "trial_seed",
+        "hparams_seed",
+        "seed",
+        "step",
+        "score",
+        "drawn",
+        "folder",
+        "command",
+    ]
+    lines: list[list[Value]] = []
+    for comparison in comparisons:
+        for row in comparison.rows:
+            for column, cell in zip(comparison.columns, row.at(comparison.columns), strict=True):
+                for pick in cell.winners:
+                    run = pick.run
+                    numbers = *run.draw[:2], run.config.seed, pick.record["step"], pick.score
+                    trace = drawn_text(run.drawn), str(run.path), run.command(row.rule)
+                    lines.append([*_identity(comparison, row, "+".join(column)), *numbers, *trace])
+    return Table("The selected runs", header, lines, text_columns=len(header))

@@ -1,0 +1,80 @@
+"""Turns run folders into tables, a page or a W&B dashboard."""
+
+from pathlib import Path
+
+from ood_bench.analysis import views
+from ood_bench.analysis.comparison import Comparison, compare
+from ood_bench.analysis.loading import load_runs
+from ood_bench.analysis.notes import notes
+from ood_bench.analysis.selection import REPORT_RULES, find_rule
+from ood_bench.analysis.tables import RENDERERS, printable
+from ood_bench.core.command import Arguments, Parser, command, command_parser
+from ood_bench.core.errors import UserError, match_name
+from ood_bench.core.terminal import say
+
+FORMATS = (*RENDERERS, "html")
+FORMAT_OF_SUFFIX = {".csv": "csv", ".md": "markdown", ".tex": "latex", ".html": "html"}
+
+
+def _parser() -> Parser:
+    parser = command_parser("report", __doc__)
+    add = parser.add_argument
+    add("folders", nargs="+", metavar="DIR", help="folders with runs at any depth, ours or DomainBed's")
+    rules = "; ".join(f"{rule.name}: {rule.label}" for rule in REPORT_RULES.values())
+    add("--selection", help=f"{rules}. Without it: each run's own rule, unless that sees test data")
+    add("--format", help=f"{', '.join(FORMATS)}. Without it: as the suffix of --output says, else terminal")
+    add("--output", metavar="FILE", help="write here instead of to standard output")
+    add("--winners", action="store_true", help="list the selected runs, with commands that train them again")
+    add("--all_metrics", action="store_true", help="CSV: add averages, worst-case and weighted scores")
+    add("--wandb_project", metavar="NAME", help="also upload the runs and tables, and build a workspace")
+    add("--wandb_entity", metavar="NAME", help="the W&B team or user, if not your default one")
+    add(
+        "--wandb_mode", choices=["online", "offline", "disabled"], help="without it: $WANDB_MODE, else online"
+    )
+    return parser
+
+
+def render(comparisons: list[Comparison], form: str, winners: bool = False, all_metrics: bool = False) -> str:
+    if form == "html":
+        from ood_bench.analysis.page import to_html
+
+        return to_html(comparisons)
+    if winners:
+        return RENDERERS[form]([views.winners_table(comparisons)])
+    if form == "csv":
+        # The columns have no room for these, and a gap must not pass unseen.
+        for comparison in comparisons:
+            for note in notes(comparison):
+                say(printable(f"{comparison.label}: {note}"))
+        return RENDERERS[form]([views.flat_table(comparisons, all_metrics)])
+    return RENDERERS[form]([table for comparison in comparisons for table in views.report_tables(comparison)])
+
+
+@command
+def main(arguments: Arguments) -> None:
+    options = _parser().parse_args(arguments)
+    rule = find_rule(options.selection, REPORT_RULES) if options.selection else None
+    output = Path(options.output).expanduser() if options.output else None
+    implied = FORMAT_OF_SUFFIX.get(output.suffix.lower() if output else "", "terminal")
+    form = match_name("format", options.format or implied, FORMATS)
+    if output and output.is_dir():
+        raise UserError(f"--output needs a file name, but {output} is a folder.")
+
+    comparisons = compare(load_runs(*options.folders), rule)
+    text = render(comparisons, form, options.winners, options.all_metrics)
+    if output:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(text, encoding="utf-8")
+        say(f"Wrote {output}")
+    else:
+        print(text, end="", flush=True)
+
+    if options.wandb_project:
+        from ood_bench.analysis.dashboard import publish
+
+        folder = Path(options.folders[0]).expanduser()
+        publish(comparisons, options.wandb_project, options.wandb_entity, options.wandb_mode, folder)
+
+
+if __name__ == "__main__":
+    main()
