@@ -22,6 +22,7 @@ def write_run(
     domains=DOMAINS,
     metric="accuracy",
     fingerprint="0123456789abcdef",
+    data_settings=None,
     **settings,
 ):
     """A run folder with one evaluation every 100 steps.
@@ -46,6 +47,7 @@ def write_run(
     } | settings
     roles = ["test" if domain in config["test_envs"] else "train" for domain in domains]
     data = {"fingerprint": fingerprint, "domains": domains, "roles": roles, "metric": metric}
+    data["settings"] = data_settings or {}
     args = {key: value for key, value in config.items() if key not in ("hparams", "searched")}
     args["test_envs"] = [domains.index(name) for name in config["test_envs"]]
     suffix = "mse" if metric == "mse" else "acc"

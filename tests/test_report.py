@@ -177,6 +177,7 @@ def test_inco_rule_says_how_many_runs_it_discarded(tmp_path):
         ({"code": {"Mine": "ab12"}}, "algorithm", "ERM (code.Mine=ab12)"),
         ({"partition": "EIIL"}, "partition", "EIIL"),
         ({"noise": [0, 0.5, 0, 0]}, "dataset", "PACS (noise=0 0.5 0 0)"),
+        ({"algorithm": "InCo", "data_settings": {"flip": 0.3}}, "dataset", "PACS (flip=0.3)"),
         ({"fingerprint": "ffffffffffff"}, "dataset", "PACS (data=ffffffff)"),
     ],
 )

@@ -195,6 +195,11 @@ def _name_comparisons(comparisons: list[Comparison]) -> None:
                 one.details.append("from DomainBed")
             elif len(noises) > 1:
                 one.details.append(f"noise={setting_text(one.example.config.noise)}")
+        settings = [one.example.data.get("settings", {}) for one in siblings if not one.example.imported]
+        for key in _differing(settings):
+            for one in siblings:
+                if key in (own := one.example.data.get("settings", {})):
+                    one.details.append(f"{key}={setting_text(own[key])}")
     telling_apart = {
         "data": lambda data: data["fingerprint"][:8],
         "metric": lambda data: data["metric"],
@@ -212,18 +217,8 @@ def compare(runs: Iterable[Run], rule: Rule | None = None) -> list[Comparison]:
 
     Without a rule, each row uses the one its runs were configured with, unless that sees test data.
     """
-
-    def data_of(run: Run) -> tuple[Any, ...]:
-        noise = tuple(run.config.noise or ())
-        return (
-            run.config.dataset,
-            run.imported,
-            noise,
-            run.data["fingerprint"],
-            run.metric,
-            *run.data["domains"],
-        )
-
-    comparisons = [_comparison(same, rule) for _, same in sorted(grouped(runs, data_of).items())]
+    comparisons = [
+        _comparison(same, rule) for _, same in sorted(grouped(runs, lambda run: run.data_key).items())
+    ]
     _name_comparisons(comparisons)
     return comparisons

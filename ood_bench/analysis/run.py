@@ -26,7 +26,7 @@ class Run:
     path: Path
     config: RunConfig
     data: dict[str, Any]
-    """The `data` of config.json: domains, roles, metric and fingerprint."""
+    """The `data` of config.json: domains, roles, metric, fingerprint and the dataset's own `settings`."""
     status: Status
     records: list[Record] = field(default_factory=list, repr=False)
     """Empty unless the run finished. Without `args` and `hparams`, which repeat the config."""
@@ -37,6 +37,26 @@ class Run:
     @property
     def metric(self) -> str:
         return self.data["metric"]
+
+    @property
+    def data_key(self) -> tuple[Any, ...]:
+        """Equal for runs on the same data. Further test sets are left out: they follow the test domain."""
+        data, config = self.data, self.config
+        domains = [
+            name
+            for name, role in zip(data["domains"], data["roles"], strict=True)
+            if role not in ("probe", "extra")
+        ]
+        settings = canonical(data.get("settings", {})).decode()
+        return (
+            config.dataset,
+            self.imported,
+            tuple(config.noise or ()),
+            settings,
+            data["fingerprint"],
+            self.metric,
+            *domains,
+        )
 
     @cached_property
     def test_envs(self) -> tuple[str, ...]:

@@ -26,8 +26,7 @@ MOST_PANELS = 12
 
 def tables_run_id(comparison: Comparison) -> str:
     """The run that holds the aggregated tables."""
-    example = comparison.example
-    return "tables-" + digest([example.config.dataset, example.config.noise, example.data["fingerprint"]])
+    return "tables-" + digest(comparison.example.data_key)
 
 
 def bar_tables(comparison: Comparison) -> dict[str, Table]:
