@@ -20,7 +20,7 @@ def mute() -> None:
 
 
 def speaks() -> bool:
-    ranks = (os.environ.get(name, "0") for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))
+    ranks = (os.environ.get(name, "0") for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
     return not _muted and all(rank == "0" for rank in ranks)
 
 

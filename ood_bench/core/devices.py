@@ -1,0 +1,26 @@
+"""Small helpers for tensors that live on an accelerator."""
+
+import psutil
+import torch
+from torch import Tensor
+
+from ood_bench.core.seeds import seed_hash
+
+CPU = torch.device("cpu")
+
+
+def generator(*key: int | str, device: torch.device = CPU) -> torch.Generator:
+    return torch.Generator(device).manual_seed(seed_hash(*key))
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)` without making the host wait for the GPU."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total

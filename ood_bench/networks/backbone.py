@@ -1,0 +1,110 @@
+"""Image networks from timm."""
+
+from difflib import get_close_matches
+from typing import Any, Self
+
+import timm
+import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor, nn
+
+from ood_bench.core.errors import UserError
+from ood_bench.core.seeds import seed_hash
+from ood_bench.networks.base import Architecture, Network, StackedLinear, Uniform
+from ood_bench.networks.folding import fold_batch_norm
+
+
+def full_name(name: str) -> str:
+    """The name with its weights' tag: timm's default tag changes between releases."""
+    name = name.lower()
+    known = [*timm.list_models(include_tags=True), *timm.list_models()]
+    if name not in known:
+        close = get_close_matches(name, [*known, "mlp", "linear"])
+        hint = f" Did you mean {' or '.join(close)}?" if close else ""
+        raise UserError(f"Unknown network {name!r}.{hint} Use mlp, linear or a timm name.")
+    config = timm.models.get_pretrained_cfg(name, allow_unregistered=True)
+    return f"{config.architecture}.{config.tag}" if config is not None and config.tag else name
+
+
+class Backbone(nn.Module):
+    """A timm model without its classifier. It takes images normalised as for ImageNet."""
+
+    def __init__(
+        self, name: str, shape: tuple[int, ...], pretrained: bool, freeze_bn: bool, seed: int
+    ) -> None:
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed_hash(seed, "init", "backbone"))
+            self.model = _create(name, shape, pretrained)
+        self.n_features = int(getattr(self.model, "head_hidden_size", self.model.num_features))
+        self.freeze_bn = freeze_bn
+        if freeze_bn:
+            fold_batch_norm(self.model)
+        self.model.to(memory_format=torch.channels_last)
+
+        # Some weights, such as most ViTs', were trained with another normalisation.
+        mean, std = (tuple(self.model.pretrained_cfg[key]) for key in ("mean", "std"))
+        self.renormalises = shape[0] == len(mean) == 3 and (mean, std) != (
+            IMAGENET_DEFAULT_MEAN,
+            IMAGENET_DEFAULT_STD,
+        )
+        if self.renormalises:
+            theirs, ours = (
+                torch.tensor([mean, std]),
+                torch.tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD]),
+            )
+            self.register_buffer("scale", (ours[1] / theirs[1]).view(3, 1, 1), persistent=False)
+            self.register_buffer("shift", ((ours[0] - theirs[0]) / theirs[1]).view(3, 1, 1), persistent=False)
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self.modules():
+            if self.freeze_bn and isinstance(module, nn.BatchNorm2d):
+                module.eval()
+        return self
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.renormalises:
+            images = images * self.get_buffer("scale") + self.get_buffer("shift")
+        return self.model(images.contiguous(memory_format=torch.channels_last))
+
+
+def _create(name: str, shape: tuple[int, ...], pretrained: bool) -> Any:
+    if len(shape) != 3:
+        raise UserError(f"{name} needs images, but this data has shape {shape}. Use --network mlp or linear.")
+    config = timm.models.get_pretrained_cfg(name)
+    sizing: dict[str, Any] = {"img_size": shape[1:]} if config is not None and config.fixed_input_size else {}
+    try:
+        return timm.create_model(name, pretrained=pretrained, num_classes=0, in_chans=shape[0], **sizing)
+    except Exception as error:
+        if not pretrained:
+            raise
+        raise UserError(
+            f"Could not get the weights of {name} from huggingface.co: {str(error).splitlines()[0]}"
+        ) from error
+
+
+class ImageNetwork(Network):
+    def __init__(
+        self, name: str, shape: tuple[int, ...], n_outputs: int, architecture: Architecture, seed: int
+    ) -> None:
+        super().__init__(1, architecture.dropout)
+        self.backbone = Backbone(name, shape, architecture.pretrained, architecture.freeze_bn, seed)
+        self.head = StackedLinear(self.backbone.n_features, n_outputs, [seed], "layer0")
+        self.compiled: tuple[Any, ...] = ()
+
+    def compile_for_training(self, cuda_graphs: bool) -> None:
+        """Evaluation stays eager: it is too short to repay a second compilation."""
+        self.compiled = (torch.compile(self.backbone, mode="reduce-overhead" if cuda_graphs else None),)
+
+    def features(self, inputs: Tensor, uniform: Uniform | None) -> Tensor:
+        backbone = self.backbone
+        if self.compiled and self.training:
+            torch.compiler.cudagraph_mark_step_begin()
+            (backbone,) = self.compiled
+        return self.drop(backbone(inputs[0]).to(self.head.weight.dtype)[None], uniform, "inputs")
+
+    def logits(self, features: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            return self.head(features)

@@ -1,0 +1,46 @@
+"""Linear models and MLPs, any number of independent replicas at once."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from ood_bench.networks.base import Architecture, Network, StackedLinear, Uniform
+
+
+def hidden_widths(n_inputs: int, architecture: Architecture) -> list[int]:
+    """`width="auto"` is the Decorr paper's rule."""
+    width = 2 ** (int(math.log2(n_inputs)) + 2) if architecture.width == "auto" else architecture.width
+    return [width] * architecture.depth
+
+
+class MLP(Network):
+    """With no hidden widths it is a linear model."""
+
+    def __init__(
+        self,
+        n_inputs: int,
+        hidden: Sequence[int],
+        n_outputs: int,
+        architecture: Architecture,
+        seeds: Sequence[int],
+        name: str = "layer",
+    ) -> None:
+        super().__init__(len(seeds), architecture.dropout)
+        xavier = architecture.init == "xavier"
+        layers = [
+            StackedLinear(n_in, n_out, seeds, f"{name}{depth}", xavier, architecture.bias)
+            for depth, (n_in, n_out) in enumerate(pairwise([n_inputs, *hidden, n_outputs]))
+        ]
+        self.hidden = nn.ModuleList(layers[:-1])
+        self.head = layers[-1]
+        self.activation = nn.ReLU(inplace=True) if architecture.activation == "relu" else nn.Tanh()
+
+    def features(self, inputs: Tensor, uniform: Uniform | None) -> Tensor:
+        values = inputs.flatten(2)
+        if not self.hidden:
+            return self.drop(values, uniform, "inputs")
+        for depth, layer in enumerate(self.hidden):
+            values = self.drop(self.activation(layer(values)), uniform, str(depth))
+        return values
