@@ -1,0 +1,52 @@
+"""What the datamodule hands to the module."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ood_bench.core.devices import generator
+from ood_bench.core.distributed import Shard
+
+
+@dataclass
+class Batch:
+    """Only `inputs` is split over ranks; the rest describes the global batch."""
+
+    inputs: Tensor
+    """`[replica, environment, this rank's examples, ...]`"""
+    labels: Tensor
+    """`[replica, environment, example]`"""
+    weights: Tensor
+    """`[replica, environment, example]`, summing to 1 in each environment; 0 marks padding."""
+    env_share: Tensor
+    """`[replica, environment]`: each environment's share of the training rows."""
+    step: int
+    """The number of updates before this one."""
+    seeds: Sequence[int]
+    shard: Shard
+
+    def uniform(self, purpose: str, width: int) -> Tensor:
+        """Keyed numbers for this rank's examples, `[replica, environment × example, width]`."""
+        device = self.inputs.device
+        n_envs, n_examples = self.labels.shape[1:]
+        draws = torch.empty(len(self.seeds), n_examples, n_envs, width, device=device)
+        # Examples come first, so that padding at their end leaves the others' numbers alone.
+        for part, seed in zip(draws, self.seeds, strict=True):
+            part.uniform_(generator=generator(seed, self.step, purpose, device=device))
+        return self.shard.take(draws, 1).transpose(1, 2).flatten(1, 2)
+
+
+@dataclass
+class EvaluationBatch:
+    """This rank's part of some evaluation rows. All are `[replica, example, ...]`."""
+
+    inputs: Tensor
+    labels: Tensor
+    weights: Tensor
+    """0 marks padding."""
+    cells: Tensor
+    """The domain, split and group that each example counts towards, as one number."""
+    n_cells: int
+    shard: Shard

@@ -1,0 +1,83 @@
+"""MNIST's files, and RotatedMNIST."""
+
+import gzip
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ood_bench.core.devices import generator
+from ood_bench.core.errors import UserError
+from ood_bench.datasets.base import Dataset, register_dataset
+from ood_bench.datasets.listing import fingerprint_files
+from ood_bench.datasets.origin import Download, Origin
+from ood_bench.datasets.source import Source
+
+MD5_OF_FILE = {
+    "train-images-idx3-ubyte": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+    "train-labels-idx1-ubyte": "d53e105ee54ea40749a09fcbcd1e9432",
+    "t10k-images-idx3-ubyte": "9fb629c4189551a2d022fa330f9573f3",
+    "t10k-labels-idx1-ubyte": "ec29112dd5afa0611ce80d1b7f02629c",
+}
+MNIST = Origin(
+    ("MNIST",),
+    ("train-images-idx3-ubyte*",),
+    tuple(
+        Download(f"https://ossci-datasets.s3.amazonaws.com/mnist/{name}.gz", f"md5:{md5}", f"{name}.gz")
+        for name, md5 in MD5_OF_FILE.items()
+    ),
+)
+
+
+def mnist_files(root: Path) -> list[Path]:
+    """Training images and labels, then test images and labels; compressed or not."""
+    return [root / f"{name}.gz" if (root / f"{name}.gz").exists() else root / name for name in MD5_OF_FILE]
+
+
+@lru_cache(maxsize=4)
+def read_idx(file: Path) -> Tensor:
+    try:
+        content = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+        shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
+        return torch.from_numpy(
+            np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape).copy()
+        )
+    except (EOFError, ValueError, IndexError, gzip.BadGzipFile) as error:
+        raise UserError(f"{file} is damaged: {error}") from None
+
+
+@register_dataset("RotatedMNIST")
+@dataclass
+class RotatedMNIST(Dataset):
+    """All 70,000 digits, dealt into six domains that are turned by 0 to 75 degrees."""
+
+    origin = MNIST
+    tests_every_domain = True
+    defaults = {"network": "mlp", "steps": 5001, "hparams": {"lr": 1e-3, "batch_size": 64}}
+
+    def domain_names(self) -> list[str]:
+        return [f"{angle}deg" for angle in range(0, 90, 15)]
+
+    def class_names(self) -> list[str]:
+        return list("0123456789")
+
+    def fingerprint(self) -> str:
+        return fingerprint_files(mnist_files(self.root()))
+
+    def load(self, trial_seed: int, test_envs: Sequence[str]) -> Source:
+        from torchvision.transforms.v2.functional import InterpolationMode, rotate
+
+        parts = [read_idx(file) for file in mnist_files(self.root())]
+        images, labels = torch.cat(parts[0::2])[:, None] / 255, torch.cat(parts[1::2]).long()
+        order = torch.randperm(len(labels), generator=generator(trial_seed, "deal"))
+        hands = [order[index::6] for index in range(6)]
+        return Source.from_domains(
+            [
+                (rotate(images[rows], 15.0 * index, InterpolationMode.BILINEAR), labels[rows])
+                for index, rows in enumerate(hands)
+            ]
+        )

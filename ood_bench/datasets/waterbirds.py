@@ -1,0 +1,97 @@
+"""Waterbirds: birds pasted on backgrounds that agree with their kind in 95% of the training images."""
+
+import csv
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ood_bench.core.errors import UserError
+from ood_bench.datasets.base import register_dataset
+from ood_bench.datasets.image_folders import Example, ImageDataset
+from ood_bench.datasets.origin import Download, Origin, unpack_or_copy
+
+BIRDS = ("landbird", "waterbird")
+PLACES = ("land", "water")
+PATTERNS = ("regular", "rare")
+CHECKSUM_OF_SPLIT = {
+    "train": "575b462a17ae00e6a03b4f1833e3a5952e28492e278d3246186586c27a46367a",
+    "validation": "9ab73e8625fb5856e132ecbbe509f20829e5d59a9bd087b6cda86f5c478350fb",
+    "test": "fdb8696ce4db78c0ad48dd0120aaae40ce4330416d37fc41c9ea57faadc007f7",
+}
+
+
+def _convert(files: Sequence[Path], folder: Path) -> None:
+    """Writes the Parquet copy out in the official layout."""
+    if len(files) == 1:
+        return unpack_or_copy(files, folder)
+    from pyarrow.parquet import ParquetFile
+
+    lines = ["img_filename,y,split,place"]
+    (folder / "images").mkdir()
+    for split, file in enumerate(files):
+        for batch in ParquetFile(file).iter_batches(512):
+            for row in batch.to_pylist():
+                name = f"images/{len(lines):05}.jpg"
+                (folder / name).write_bytes(row["image"]["bytes"])
+                lines.append(f"{name},{row['label']},{split},{row['place']}")
+    (folder / "metadata.csv").write_text("\n".join(lines) + "\n")
+
+
+@register_dataset("Waterbirds")
+@dataclass
+class Waterbirds(ImageDataset):
+    """Two kinds of bird on two kinds of background, with the official splits (Sagawa et al., 2020)."""
+
+    environments: Literal["background", "pattern"] = "background"
+    """`pattern` sets the birds on their usual background apart from the rare ones."""
+
+    recipe = "waterbirds"
+    tests_every_domain = False
+    fixes_validation = True
+    origin = Origin(
+        ("waterbirds", "waterbird_complete95_forest2water2"),
+        ("metadata.csv",),
+        tuple(
+            Download.from_hugging_face(
+                "grodino/waterbirds",
+                "e9856c710d0da2e4029d116cdd9d5fce7cc2bc80",
+                f"data/{split}-00000-of-00001.parquet",
+                checksum,
+            )
+            for split, checksum in CHECKSUM_OF_SPLIT.items()
+        ),
+        _convert,
+    )
+
+    def domain_names(self) -> list[str]:
+        return [*(PLACES if self.environments == "background" else PATTERNS), "test"]
+
+    def list_examples(self) -> list[Example]:
+        root, names = self.root(), self.domain_names()
+        examples = []
+        with (root / "metadata.csv").open(encoding="utf-8-sig", newline="") as file:
+            for line, row in enumerate(csv.DictReader(file), 2):
+                try:
+                    bird, place, split = (("0", "1", "2").index(row[key]) for key in ("y", "place", "split"))
+                    domain = names[
+                        -1 if split == 2 else place if self.environments == "background" else bird ^ place
+                    ]
+                    group = f"{BIRDS[bird]} on {PLACES[place]}"
+                    examples.append(
+                        Example(root / row["img_filename"], domain, BIRDS[bird], group, split == 1)
+                    )
+                except (KeyError, ValueError, IndexError):
+                    raise UserError(
+                        f"Line {line} of {file.name} is not as in the official metadata, which has "
+                        "the columns img_filename, y (0, 1), place (0, 1) and split (0, 1, 2)."
+                    ) from None
+        return examples
+
+
+@register_dataset("NoisyWaterbirds")
+@dataclass
+class NoisyWaterbirds(Waterbirds):
+    """Waterbirds with Gaussian noise of 0, 0.2 and 0.4 on its two environments and its test set."""
+
+    defaults = {"noise": [0.0, 0.2, 0.4]}
