@@ -1,0 +1,36 @@
+"""Invariant risk minimisation."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt
+from torch import Tensor
+
+from ood_bench.algorithms.outputs import Outputs
+from ood_bench.algorithms.penalty import Penalty, register_penalty
+from ood_bench.core.hparams import log_uniform, search
+
+
+@register_penalty("IRM", "IRMv1")
+@dataclass
+class IRM(Penalty):
+    """Squared derivative of each risk by a multiplier on the logits (Arjovsky et al., 2019)."""
+
+    weight: NonNegativeFloat = search(100.0, log_uniform(1e-1, 1e5))
+    warmup_steps: NonNegativeInt = search(500, log_uniform(1, 10_000))
+    estimator: Literal["split", "square"] = "split"
+    """`split` multiplies the derivatives on even and odd rows: unbiased, and so at times negative."""
+    offset: bool = False
+    """Also penalises the derivative by a shift of the logits."""
+
+    min_environments = 1
+
+    def __call__(self, out: Outputs) -> Tensor:
+        slopes = (out.loss_gradient * out.logits).sum(2, keepdim=True)
+        if self.offset:
+            slopes = torch.cat([slopes, out.loss_gradient], 2)
+        if self.estimator == "square":
+            return out.mean_per_env(slopes).square().sum(1).mean()
+        even, odd = (out.mean_per_env(slopes[:, start::2], out.weights[:, start::2]) for start in (0, 1))
+        return (even * odd).sum(1).mean()

@@ -1,0 +1,68 @@
+"""What a penalty sees."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ood_bench.core.tasks import Task
+
+
+@dataclass
+class Outputs:
+    """The network's outputs on the global batch of one replica, as `[environment, example, ...]`.
+
+    Environments of unequal size are padded, so average with `mean_per_env`, never with `.mean(1)`.
+    """
+
+    logits: Tensor
+    """`[environment, example, output]`; one output for binary and regression tasks."""
+    labels: Tensor
+    weights: Tensor
+    """`[environment, example]`, summing to 1 in each environment; 0 marks padding."""
+    env_share: Tensor
+    """Each environment's share of the training rows."""
+    raw_features: Tensor
+    task: Task
+    step: int = 0
+    state: dict[str, Tensor] = field(default_factory=dict)
+    """Tensors stored here are detached, checkpointed and handed back at the next step."""
+
+    @cached_property
+    def features(self) -> Tensor:
+        """`[environment, example, feature]`: the input of the last layer."""
+        return self.raw_features.to(self.logits.dtype)
+
+    @cached_property
+    def loss(self) -> Tensor:
+        return self.task.loss(self.logits, self.labels)
+
+    @cached_property
+    def risks(self) -> Tensor:
+        """The mean loss of each environment."""
+        return self.mean_per_env(self.loss)
+
+    @cached_property
+    def targets(self) -> Tensor:
+        """Labels shaped like the logits: one-hot, 0/1 or the regressed value."""
+        return self.task.targets(self.labels, self.logits)
+
+    @cached_property
+    def loss_gradient(self) -> Tensor:
+        """The derivative of each example's loss by its logits. It is itself differentiable."""
+        return self.task.loss_gradient(self.logits, self.labels)
+
+    def mean_per_env(self, values: Tensor, weights: Tensor | None = None) -> Tensor:
+        """`[environment, example, ...]` to `[environment, ...]`. Other `weights` need not sum to 1."""
+        weights = self.weights if weights is None else weights / weights.sum(1, keepdim=True).clamp(min=1e-30)
+        return (values * weights.view(*weights.shape, *[1] * (values.ndim - 2))).sum(1)
+
+    def centred(self, values: Tensor, weights: Tensor | None = None) -> Tensor:
+        """`values` less their environment's mean."""
+        return values - self.mean_per_env(values, weights).unsqueeze(1)
+
+    @property
+    def effective_size(self) -> Tensor:
+        """The number of examples of each environment, padding aside."""
+        return torch.reciprocal(self.weights.square().sum(1))
