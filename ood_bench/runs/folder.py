@@ -106,6 +106,10 @@ class RunFolder:
     def write_config(self, config: RunConfig, **context: Any) -> None:
         self.write(self.config_file, asdict(config) | context)
 
+    def write_failure(self, cause: str) -> None:
+        with atomic(self.failure_file) as staged:
+            staged.write_text(cause + "\n", encoding="utf-8")
+
     def records(self) -> list[Record]:
         return read_records(self.records_file)
 

@@ -62,4 +62,6 @@ def curve_values(record: Record, data: dict[str, Any]) -> dict[str, float]:
 
 def summary_values(result: dict[str, Any]) -> dict[str, Any]:
     """W&B's own summary is each curve's last value, so the selected values are written apart."""
-    return {f"selected/{key}": value for key, value in result.items() if key not in ("envs", "format_version")}
+    return {
+        f"selected/{key}": value for key, value in result.items() if key not in ("envs", "format_version")
+    }

@@ -1,0 +1,83 @@
+"""From jobs to a datamodule and a module, for our commands and for a user's own Trainer."""
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ood_bench.algorithms.module import Algorithm, build_algorithm
+from ood_bench.core.errors import UserError
+from ood_bench.core.hparams import build
+from ood_bench.datasets.datamodule import EnvironmentDataModule
+from ood_bench.datasets.loading import Loading
+from ood_bench.datasets.trial import Trial
+from ood_bench.networks.base import STACKABLE
+from ood_bench.runs.job import Job
+from ood_bench.runs.partitioning import extractor_for, find_partition
+from ood_bench.runs.placement import Placement
+from ood_bench.runs.request import Hardware, Request
+from ood_bench.runs.resolve import resolve
+
+_request_of: WeakKeyDictionary[EnvironmentDataModule, Request] = WeakKeyDictionary()
+
+
+def load_trial(job: Job) -> Trial:
+    config = job.config
+    loading = build(Loading, config.hparams)
+    return Trial(
+        job.dataset, loading, config.test_envs, config.noise, config.holdout_fraction, config.trial_seed
+    )
+
+
+def prepare_trial(
+    job: Job, placement: Placement, resumes: bool = False
+) -> tuple[Trial, dict[str, Any] | None]:
+    """The trial as training sees it, and the content of partition.json."""
+    config, trial = job.config, load_trial(job)
+    if config.hparams["freeze_backbone"] and config.network not in STACKABLE:
+        extractor = extractor_for(config.network, config, placement)
+        trial.replace_inputs(extractor.of_domains(trial, range(len(trial.roles))))
+    if config.partition is None:
+        return trial, None
+    if resumes and job.folder.partition_file.exists():
+        partition = job.folder.read(job.folder.partition_file)
+    else:
+        partition = find_partition(trial, config, job.data["fingerprint"], placement)
+    trial.repartition(torch.tensor(partition["environment"]))
+    if "feature_mask" in partition:
+        trial.keep_columns(torch.tensor(partition["feature_mask"]))
+    return trial, partition
+
+
+def seeded_requests(request: Request, n_seeds: int) -> list[Request]:
+    """Replica k adds k to the seed and to the trial seed."""
+    first_trial = request.seed if request.trial_seed is None else request.trial_seed
+    return [
+        request.model_copy(update={"seed": request.seed + k, "trial_seed": first_trial + k})
+        for k in range(n_seeds)
+    ]
+
+
+def datamodule_of(jobs: Sequence[Job], trials: Sequence[Trial]) -> EnvironmentDataModule:
+    if len({(trial.inputs.shape, len(trial.environment_names)) for trial in trials}) > 1:
+        raise UserError(
+            "These seeds differ in their number of inputs or environments, so they can't be stacked."
+        )
+    return EnvironmentDataModule(trials, [job.config.seed for job in jobs], jobs[0].config.steps)
+
+
+def create_datamodule(dataset: str, n_seeds: int = 1, **options: Any) -> EnvironmentDataModule:
+    """A LightningDataModule. `options` are the flags of `train`, such as `noise` and `hparams`."""
+    request = Request.parse({"dataset": dataset, **options})
+    jobs = [Job.of(each) for each in seeded_requests(request, n_seeds)]
+    data = datamodule_of(jobs, [prepare_trial(job, Placement.of(Hardware()).alone())[0] for job in jobs])
+    _request_of[data] = request
+    return data
+
+
+def create_algorithm(name: str, datamodule: EnvironmentDataModule, **hparams: Any) -> Algorithm:
+    """The LightningModule of a method, with the network and defaults that `train` would use on this data."""
+    request = _request_of[datamodule]
+    config = resolve(request.model_copy(update={"algorithm": name, "hparams": request.hparams | hparams}))
+    return build_algorithm(config.algorithm, datamodule, config.network, config.hparams)

@@ -1,0 +1,70 @@
+"""Flags and config files, made from the fields of `Options` classes."""
+
+from argparse import SUPPRESS
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ood_bench.core.command import Arguments, command_parser
+from ood_bench.core.errors import match_name
+from ood_bench.runs.config import RunConfig
+from ood_bench.runs.layers import merge, parse_mapping, read_layer
+from ood_bench.runs.request import Options, Request
+
+T = TypeVar("T", bound=Options)
+
+
+def request_values(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that ask again for the run of a config.json."""
+    values = {key: stored[key] for key in RunConfig.__dataclass_fields__ if key in Request.model_fields}
+    # Only the searched hyperparameters are left to be drawn again, so that the run stays part of its search.
+    values["hparams"] = {
+        key: value for key, value in stored["hparams"].items() if key not in stored["searched"]
+    }
+    is_here = stored["data_path"] or Path(stored["data_dir"]).exists()
+    return values | {
+        "noise": stored["noise"] or [0.0],
+        "data_dir": stored["data_dir"] if is_here else None,
+        "plugin": stored["plugin"],
+    }
+
+
+def parse_flags(
+    verb: str, description: str | None, arguments: Arguments, *groups: type[Options]
+) -> dict[str, Any]:
+    """What the user gave, in a `--config` file and then in flags. Values are checked by `take`."""
+    parser = command_parser(verb, description)
+    parser.add_argument(
+        "--config",
+        default=SUPPRESS,
+        metavar="FILE",
+        help="A YAML file of these settings, or a run's config.json.",
+    )
+    fields = {name: field for group in groups for name, field in group.model_fields.items()}
+    for name, field in sorted(
+        fields.items(), key=lambda item: not item[0].startswith(("algorithm", "dataset"))
+    ):
+        form: dict[str, Any] = {"metavar": name.split("_")[-1].upper()}
+        if field.annotation is bool:
+            form = {"action": "store_const", "const": True}
+        elif "list[" in str(field.annotation):
+            form["nargs"] = "+"
+        parser.add_argument(
+            f"--{name}", default=SUPPRESS, help=(field.description or "").replace("%", "%%"), **form
+        )
+    flags = {key: value for key, value in parser.parse_args(arguments).as_dict().items() if value is not None}
+    from_file = read_layer(Path(flags.pop("config"))) if "config" in flags else {}
+    if "format_version" in from_file:
+        from_file = request_values(from_file)
+    layers = [
+        {match_name("setting", key.replace("-", "_"), fields): value for key, value in from_file.items()},
+        flags,
+    ]
+    for layer in layers:
+        if not isinstance(layer.get("hparams") or {}, dict):
+            layer["hparams"] = parse_mapping(str(layer["hparams"]), "--hparams")
+    return {key: value for key, value in merge(*layers).items() if key in fields and value is not None}
+
+
+def take(group: type[T], values: Mapping[str, Any]) -> T:
+    return group.parse({key: value for key, value in values.items() if key in group.model_fields})

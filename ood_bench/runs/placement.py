@@ -1,0 +1,156 @@
+"""Where this process trains: its device, its rank, and the Trainer that fits them."""
+
+import ctypes
+import logging
+import os
+import platform
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.plugins.environments import (
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import disable_possible_user_warnings
+
+from ood_bench.core.errors import UserError
+from ood_bench.runs.request import Hardware
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def tune_process() -> None:
+    """Settings for a process that is ours alone."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    disable_possible_user_warnings()
+    warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
+    if platform.libc_ver()[0] == "glibc":
+        # By default each large activation is mapped afresh, and page faults take half of a CPU step.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _number(variable: str, default: int) -> int:
+    return int(os.environ.get(variable, default))
+
+
+@dataclass(frozen=True)
+class Placement:
+    kind: str = "cpu"
+    indices: tuple[int, ...] = (0,)
+    """The devices of one machine."""
+    num_nodes: int = 1
+    rank: int = 0
+    launcher: str | None = None
+    compile: str = field(default="auto", compare=False)
+
+    @classmethod
+    def of(cls, hardware: Hardware) -> "Placement":
+        kind = {"auto": "cuda" if torch.cuda.is_available() else "cpu", "gpu": "cuda"}.get(
+            hardware.accelerator, hardware.accelerator
+        )
+        launcher, per_node, nodes = None, 1, 1
+        if TorchElasticEnvironment.detect():
+            launcher, per_node = "torchrun", _number("LOCAL_WORLD_SIZE", 1)
+            nodes = _number("WORLD_SIZE", 1) // per_node
+        elif _number("SLURM_STEP_NUM_TASKS", 1) > 1:
+            launcher, nodes = "slurm", _number("SLURM_STEP_NUM_NODES", 1)
+            per_node = _number("SLURM_STEP_NUM_TASKS", 1) // nodes
+        available = {"cuda": torch.cuda.device_count(), "mps": int(torch.mps.is_available())}.get(kind)
+        indices = _parse_devices(hardware.devices, per_node, available or 1)
+        if available is not None and max(indices) >= available:
+            raise UserError(
+                f"--devices {hardware.devices} on {kind} was asked for, but this machine has {available}."
+            )
+        num_nodes = hardware.num_nodes or nodes
+        if launcher and (len(indices), num_nodes) != (per_node, nodes):
+            raise UserError(
+                f"{launcher} started {per_node} process(es) on {nodes} node(s); "
+                "--devices and --num_nodes must agree."
+            )
+        if not launcher and num_nodes > 1 and "MASTER_ADDR" not in os.environ:
+            raise UserError(
+                "With --num_nodes above 1, start the command on each node through torchrun or srun."
+            )
+        own = _number("NODE_RANK", 0) * len(indices) + _number("LOCAL_RANK", 0)
+        rank = _number({"torchrun": "RANK", "slurm": "SLURM_PROCID"}[launcher], 0) if launcher else own
+        return cls(
+            kind, indices, num_nodes, rank if len(indices) * num_nodes > 1 else 0, launcher, hardware.compile
+        )
+
+    @property
+    def world_size(self) -> int:
+        return len(self.indices) * self.num_nodes
+
+    @property
+    def device(self) -> torch.device:
+        index = self.indices[self.rank % len(self.indices)]
+        return torch.device("cuda", index) if self.kind == "cuda" else torch.device(self.kind)
+
+    def alone(self) -> "Placement":
+        """This process's device by itself."""
+        return Placement(self.kind, (self.device.index or 0,), compile="off")
+
+    def precision(self, asked: str, allows_mixed: bool) -> Any:
+        if asked != "auto":
+            return asked
+        if self.kind == "cuda":
+            has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            has_bf16 = self.kind == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        return "bf16-mixed" if has_bf16 and allows_mixed else "32-true"
+
+    def describe(self) -> dict[str, Any]:
+        name = (
+            torch.cuda.get_device_name(self.device)
+            if self.kind == "cuda"
+            else f"{platform.machine()} {self.kind}"
+        )
+        return {"device": name, "world_size": self.world_size, "threads": torch.get_num_threads()}
+
+    def trainer(self, precision: Any, callbacks: list[Callback], **options: Any) -> Trainer:
+        # Named outright: left to itself, Lightning would take over requeueing inside any Slurm job.
+        environment: Any = LightningEnvironment()
+        if self.launcher:
+            environment = (
+                TorchElasticEnvironment()
+                if self.launcher == "torchrun"
+                else SLURMEnvironment(auto_requeue=False)
+            )
+        strategy: Any = "auto"
+        if self.world_size > 1:
+            strategy = DDPStrategy(broadcast_buffers=False, gradient_as_bucket_view=True)
+        return Trainer(
+            accelerator=self.kind,
+            devices=list(self.indices) if self.kind == "cuda" else len(self.indices),
+            num_nodes=self.num_nodes,
+            strategy=strategy,
+            plugins=[environment],
+            precision=precision,
+            callbacks=callbacks,
+            max_epochs=1,
+            logger=False,
+            benchmark=self.kind == "cuda",
+            inference_mode=False,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+            **options,
+        )
+
+
+def _parse_devices(text: str, default: int, available: int) -> tuple[int, ...]:
+    parts = [part for part in text.strip("[]").replace(" ", "").split(",") if part]
+    if text in ("auto", "-1"):
+        return tuple(range(default if text == "auto" else available))
+    if not parts or not all(part.isdecimal() for part in parts) or text == "0":
+        raise UserError(f"--devices {text!r} is neither a number of devices nor indices such as 0,2 or [0].")
+    return tuple(range(int(text))) if text.isdecimal() else tuple(map(int, parts))

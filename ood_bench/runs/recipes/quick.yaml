@@ -1,0 +1,14 @@
+description: A linear head on the cached features of a frozen backbone
+steps: 2000
+checkpoint_freq: 100
+hparams:
+  freeze_backbone: true
+  optimizer: adam
+  lr: 1.0e-3
+  mixed_precision: false
+search:
+  lr: [log_uniform, 1.0e-4, 1.0e-2]
+  warmup_steps: [log_uniform, 1, 1500]
+algorithms:
+  Fishr:
+    hparams: {warmup_steps: 500}

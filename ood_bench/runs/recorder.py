@@ -1,0 +1,189 @@
+"""The callback that turns evaluations into records, keeps the selected weights and finishes runs."""
+
+import math
+import time
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from ood_bench.algorithms.module import Algorithm
+from ood_bench.analysis.selection import find_rule
+from ood_bench.core.errors import UserError
+from ood_bench.core.terminal import say
+from ood_bench.datasets.datamodule import EnvironmentDataModule
+from ood_bench.runs.folder import Record
+from ood_bench.runs.job import Job
+from ood_bench.runs.results import show_score, write_model, write_result
+from ood_bench.runs.tracking import Tracker
+
+STEPS_BETWEEN_GPU_CHECKS = 50
+
+
+class Diverged(UserError):
+    """Training reached NaN or infinity."""
+
+
+class Recorder(Callback):
+    """Every rank keeps the same account; only the jobs in `writes` are written to."""
+
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        writes: Sequence[bool],
+        module: Algorithm,
+        data: EnvironmentDataModule,
+        tracker: Tracker,
+    ) -> None:
+        self.jobs, self.writes, self.module, self.data, self.tracker = jobs, writes, module, data, tracker
+        self.config = jobs[0].config
+        self.rule = find_rule(self.config.selection)
+        self.records: list[list[Record]] = [[] for _ in jobs]
+        self.selected: list[dict[str, Tensor]] = [{} for _ in jobs]
+        self.failures: dict[int, str] = {}
+        self.last_evaluated = -1
+        self.totals: Tensor | float = 0.0
+        """The sum of the module's `latest` since the last evaluation."""
+        self.finite_steps: Tensor | int = 0
+        """How many steps came before each replica's first NaN or infinite loss."""
+
+    _STATE = ("records", "selected", "failures", "last_evaluated", "totals", "finite_steps")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._STATE}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.__dict__.update(state_dict)
+
+    @property
+    def is_evaluation_due(self) -> bool:
+        step = self.module.steps_done
+        is_on_schedule = step % self.config.checkpoint_freq == 0 or step == self.config.steps
+        return is_on_schedule and step > self.last_evaluated and (step > 0 or self.data.loading.eval_at_start)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for name in ("totals", "finite_steps"):
+            setattr(self, name, torch.as_tensor(getattr(self, name), device=pl_module.device))
+        for job, records, writes in zip(self.jobs, self.records, self.writes, strict=True):
+            if writes:
+                # Whatever is newer than the checkpoint will be recorded again.
+                job.folder.replace_records(records)
+                job.folder.failure_file.unlink(missing_ok=True)
+        self._restart_clock()
+        self._elapsed, self._timed_steps = 0.0, 0
+
+    def _restart_clock(self) -> None:
+        self._clock = time.perf_counter()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        latest, step = self.module.latest, self.module.steps_done
+        self.totals = self.totals + latest
+        self.finite_steps = self.finite_steps + (self.totals[:, 0].isfinite())  # type: ignore[index]
+        self._timed_steps += 1
+        if latest.is_cpu or step % STEPS_BETWEEN_GPU_CHECKS == 0 or self.is_evaluation_due:
+            self._check_finite(step)
+        # Lightning's own interval counts from a resume, and would skip the last step.
+        trainer.val_check_batch = 1 if self.is_evaluation_due else math.inf
+
+    def _check_finite(self, step: int) -> None:
+        for replica, finite in enumerate(torch.as_tensor(self.finite_steps).tolist()):
+            if finite < step:
+                self._fail(replica, f"The loss became NaN or infinite at step {finite + 1}.")
+
+    def _fail(self, replica: int, cause: str) -> None:
+        if replica in self.failures:
+            return
+        self.failures[replica] = f"{cause} Try a smaller lr or penalty weight."
+        if self.writes[replica]:
+            self.jobs[replica].folder.write_failure(self.failures[replica])
+        if len(self.failures) == len(self.jobs):
+            raise Diverged(self.failures[replica])
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._elapsed = time.perf_counter() - self._clock
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        step = self.module.steps_done
+        for replica, scores in enumerate(self.module.evaluation):
+            if not all(map(math.isfinite, scores.values())):
+                self._fail(replica, f"The model's outputs became NaN or infinite at step {step}.")
+        alive = [replica for replica in range(len(self.jobs)) if replica not in self.failures]
+        for replica in alive:
+            records = self.records[replica]
+            records.append(self._record(replica))
+            if self.writes[replica]:
+                if self.rule.choose(records, self.data.task.metric) is records[-1]:
+                    self.selected[replica] = self.module.model.replica_state(replica)
+                self.jobs[replica].folder.append_record(records[-1])
+        self.last_evaluated, self._timed_steps = step, 0
+        self.totals = torch.zeros_like(torch.as_tensor(self.totals))
+        latest = [self.records[replica][-1] for replica in alive]
+        self.tracker.log(latest)
+        self._show(latest)
+        self._restart_clock()
+
+    def _record(self, replica: int) -> Record:
+        job, step = self.jobs[replica], self.module.steps_done
+        trial, config = self.data.trials[replica], job.config
+        record: Record = {"step": step, **self.module.evaluation[replica]}
+        if step:
+            means = torch.as_tensor(self.totals)[replica] / (step - max(self.last_evaluated, 0))
+            loss, risk, penalty, *env_risks = means.tolist()
+            record |= {"loss": loss, "risk": risk, "penalty": penalty}
+            record["env_risk"] = dict(zip(trial.environment_names, env_risks, strict=True))
+        sizes = trial.environment.bincount()
+        batch_size = self.data.loading.batch_size
+        record["epoch"] = step * batch_size / int(sizes.min()) if batch_size else step
+        if self._timed_steps:
+            record["step_time"] = self._elapsed / self._timed_steps
+            record["examples_per_second"] = (
+                len(sizes) * batch_size if batch_size else int(sizes.sum())
+            ) / record["step_time"]
+        device = self.module.device
+        record["mem_gb"] = torch.cuda.max_memory_allocated(device) / 2**30 if device.type == "cuda" else 0.0
+        args = {key: value for key, value in config.identity().items() if key not in ("hparams", "code")}
+        args["test_envs"] = [trial.domain_names.index(name) for name in config.test_envs]
+        return record | {"args": args | {"output_dir": str(job.folder.path)}, "hparams": config.hparams}
+
+    def _show(self, records: Sequence[Record]) -> None:
+        def mean(key: str) -> float:
+            return fmean(record[key] for record in records)
+
+        metric, first = self.data.task.metric, records[0]
+        suffix = "mse" if metric == "mse" else "acc"
+        parts = [f"step {first['step']:>{len(str(self.config.steps))}}"]
+        if "risk" in first:
+            parts += [f"risk {mean('risk'):.4f}"] + [
+                f"penalty {mean('penalty'):.3g}"
+            ] * self.module.penalty.has_penalty
+        data = self.jobs[0].data
+        for index, (name, role) in enumerate(zip(data["domains"], data["roles"], strict=True)):
+            splits = {
+                "train": {"out": "val", "in": "train"},
+                "validation": {"in": "val"},
+                "test": {"in": "test"},
+            }
+            known = [
+                (key, word)
+                for split, word in splits.get(role, {}).items()
+                if (key := f"env{index}_{split}_{suffix}") in first
+            ]
+            parts += [f"{name} ({word}) {show_score(mean(key), metric)}" for key, word in known[:1]]
+        say("  ".join(parts[:12]))
+
+    def finish(self) -> None:
+        for replica, job in enumerate(self.jobs):
+            chosen = self.rule.choose(self.records[replica], self.data.task.metric)
+            if chosen is None:
+                self.failures.setdefault(replica, f"No evaluation meets the selection rule {self.rule.name}.")
+            if self.writes[replica] and replica in self.failures:
+                job.folder.write_failure(self.failures[replica])
+            elif self.writes[replica] and chosen is not None:
+                trial = self.data.trials[replica]
+                write_model(
+                    job, self.selected[replica], {"input_shape": trial.inputs.shape, **trial.preprocessing}
+                )
+                write_result(job, chosen)

@@ -1,0 +1,61 @@
+"""Trains one method on one dataset. The same command resumes an interrupted run and reprints a finished one."""
+
+from pathlib import Path
+
+from pydantic import PositiveInt
+
+from ood_bench.core.command import Arguments, command
+from ood_bench.core.errors import Interrupted, UserError
+from ood_bench.core.terminal import say
+from ood_bench.runs.flags import parse_flags, take
+from ood_bench.runs.plugins import load_plugins
+from ood_bench.runs.request import Hardware, Options, Request, Tracking
+
+
+class Output(Options):
+    output_dir: Path | None = None
+    """The run folder. Default: a name under results/ that follows from the settings."""
+    n_seeds: PositiveInt | None = None
+    """Trains this many seeds, at once where the network is small, each in its own subfolder."""
+
+
+@command
+def main(arguments: Arguments) -> None:
+    values = parse_flags("train", __doc__, arguments, Request, Output, Hardware, Tracking)
+    request, output = take(Request, values), take(Output, values)
+    hardware, tracking = take(Hardware, values), take(Tracking, values)
+    load_plugins(request.plugin)
+    request = request.spelt()
+
+    # Only now, so that help and mistyped names don't wait for torch.
+    from ood_bench.runs.assemble import seeded_requests
+    from ood_bench.runs.execute import execute
+    from ood_bench.runs.job import Job
+    from ood_bench.runs.placement import Placement, tune_process
+    from ood_bench.runs.recorder import Diverged
+    from ood_bench.runs.results import describe_results
+
+    tune_process()
+    placement = Placement.of(hardware)
+    jobs = [Job.of(request, output.output_dir and output.output_dir.expanduser())]
+    folder = jobs[0].folder
+    if output.n_seeds:
+        if folder.config_file.exists():
+            raise UserError(f"{folder.path} holds a single run. Choose another --output_dir.")
+        jobs = [
+            Job.of(each, folder.path / f"seed_{each.seed}")
+            for each in seeded_requests(request, output.n_seeds)
+        ]
+    try:
+        execute(jobs, placement, tracking)
+    except (Interrupted, Diverged):
+        # All ranks raise these together. Launchers kill rank 0 if another ends first with an error.
+        if placement.rank == 0:
+            raise
+    if placement.rank == 0:
+        say(f"Run folder: {folder.path}")
+        print(describe_results(jobs))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import pytest
+from support import write_image_tree
+
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+REAL_DATA = os.environ.pop("OOD_BENCH_DATA", None)
+if REAL_DATA:
+    # Under another name, so that parallel workers still find it and no test reads it by accident.
+    os.environ["OOD_BENCH_TEST_DATA"] = REAL_DATA
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["OOD_BENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Gives the data folder, after skipping the test unless the named entry is in it."""
+
+    def folder_with(entry):
+        folder = os.environ.get("OOD_BENCH_TEST_DATA")
+        if not folder or not (Path(folder) / entry).exists():
+            pytest.skip(f"needs the real {entry} in $OOD_BENCH_DATA")
+        return Path(folder)
+
+    return folder_with
+
+
+@pytest.fixture(scope="session")
+def tiny_pacs(tmp_path_factory):
+    """A data folder with generated images in the layout of PACS."""
+    folder = tmp_path_factory.mktemp("data")
+    write_image_tree(
+        folder / "PACS", ["art_painting", "cartoon", "photo", "sketch"], ["dog", "horse", "house"]
+    )
+    return folder
