@@ -111,7 +111,7 @@ def test_plain_weighted_and_worst_scores_come_from_the_selected_step(tmp_path):
     }
     text = report(tmp_path)
     for title, value in (
-        ("weighted as in training", "97.0"),
+        ("training-weighted", "97.0"),
         ("worst-group", "60.0"),
         ("worst test set", "40.0"),
     ):

@@ -62,7 +62,7 @@ class Row:
 
     @property
     def label(self) -> str:
-        return _labelled(" + ".join(filter(None, (self.algorithm, self.partition))), self.details)
+        return _labelled(" + ".join(filter(None, (self.partition, self.algorithm))), self.details)
 
     def at(self, columns: Sequence[Column], rule: Rule | None = None) -> list[Cell]:
         """The row's cells, under its own rule or another. A cell that was never planned has no runs."""

@@ -155,7 +155,7 @@ def _partition_table(title: str, run: Run) -> Table:
     summary = folder.read(folder.partition_file)["summary"]
 
     def distance(value: float | None) -> str:
-        return "" if value is None else f"{value:.3g}"
+        return "" if value is None else f"{value:.5g}"
 
     lines: list[list[Value]] = [["rows", *map(str, summary["sizes"])], ["d²", *map(distance, summary["d2"])]]
     for kind in ("class", "domain", "group"):

@@ -75,8 +75,8 @@ def _wanted(comparison: Comparison) -> Iterator[str]:
     if run.imported:
         yield "To launch them, repeat DomainBed's sweep without --single_test_envs."
     else:
-        beside = run.path.absolute()
-        flags = ("--test_envs", *run.test_envs, domain, "--output_dir", f"{beside}-held-out")
+        beside = f"{run.path.resolve()}-holding-out-{run.data['domains'].index(domain)}"
+        flags = ("--test_envs", *run.test_envs, domain, "--output_dir", beside)
         yield (
             "To launch them, repeat the sweep with --selection leave_one_out. "
             f"The first of them alone: {run.command(LEAVE_ONE_OUT, *flags)}"

@@ -16,7 +16,7 @@ MEASURES = {
     "test_score": ("{}", "test {}"),
     "worst_test_score": ("worst_test_{}", "{} on the worst test set"),
     "test_worst_group": ("worst_group_{}", "worst-group test {}"),
-    "test_weighted": ("weighted_{}", "test {}, groups weighted as in training"),
+    "test_weighted": ("weighted_{}", "training-weighted test {}"),
 }
 
 
@@ -137,7 +137,8 @@ def peeking_table(comparison: Comparison) -> Table:
         "when the rule sees test data",
         ["Method", "From", *(f"To {name}" for name in names)],
         lines,
-        [f"{rule.name}: {rule.label}." for rule in rules],
+        [f"{rule.name}: {rule.label}." for rule in rules]
+        + ["n leaves out the runs that inco_cmnist discards."] * ("inco_cmnist" in names),
         text_columns=2,
     )
 
