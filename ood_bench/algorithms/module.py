@@ -45,7 +45,7 @@ class Algorithm(LightningModule):
         self.penalty, self.network, self.optimisation = penalty, network, optimisation
         self.task, self.seeds, self.steps = data.task, data.seeds, data.steps
         self.n_environments = len(data.environment_names)
-        self._summarise = data.summarise
+        self.trials, self._summarise = data.trials, data.summarise
         self.averaged: RunningAverage | None = None
         if optimisation.average != "none":
             is_swad = optimisation.average == "swad"
@@ -66,10 +66,15 @@ class Algorithm(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.optimisation.create_optimizer(each for each in self.parameters() if each.requires_grad)
 
+    @property
+    def scheduled_optimizer(self) -> torch.optim.Optimizer:
+        """The one that the learning rate and the reset apply to."""
+        return self.trainer.optimizers[0]
+
     def forward_batch(self, batch: Batch, inputs: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Features and logits of the global batch, `[replica, environment, example, ...]`."""
         inputs = batch.inputs if inputs is None else inputs
-        features, logits = self.network(self._as_input(inputs.flatten(1, 2)), batch.uniform)
+        features, logits = self.network(self.as_input(inputs.flatten(1, 2)), batch.uniform)
         return self.gather(batch, features), self.gather(batch, self.exact(logits))
 
     def gather(self, batch: Batch, values: Tensor) -> Tensor:
@@ -80,7 +85,7 @@ class Algorithm(LightningModule):
         """In the weights' precision, whatever autocast gave."""
         return values.to(self.network.head.weight.dtype)
 
-    def _as_input(self, inputs: Tensor) -> Tensor:
+    def as_input(self, inputs: Tensor) -> Tensor:
         return inputs if torch.is_autocast_enabled(inputs.device.type) else self.exact(inputs)
 
     def terms(self, batch: Batch) -> Terms:
@@ -89,7 +94,7 @@ class Algorithm(LightningModule):
     def apply_penalty(self, batch: Batch, features: Tensor, logits: Tensor) -> Terms:
         def of_replica(*tensors: Any) -> tuple[Terms, dict[str, Tensor]]:
             *fields, state = tensors
-            out = Outputs(*fields, task=self.task, step=batch.step, state=dict(state))  # type: ignore[misc]
+            out = Outputs(*fields, self.task, batch.step, self.network.learns_features, dict(state))  # type: ignore[call-arg]
             terms = Terms(self.penalty.risk(out), self.penalty(out), out.risks)
             if not isinstance(terms.penalty, Tensor) or terms.penalty.ndim:
                 raise UserError(f"{type(self.penalty).__name__} must return a tensor with no dimensions.")
@@ -118,8 +123,8 @@ class Algorithm(LightningModule):
         return torch.cat([tensor.reshape(len(self.seeds), -1) for tensor in tensors], 1)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        optimizer = self.trainer.optimizers[0]
-        if batch.step == self.penalty.warmup_steps and self.optimisation.reset_optimizer:
+        optimizer = self.scheduled_optimizer
+        if 0 < batch.step == self.penalty.warmup_steps and self.optimisation.reset_optimizer:
             optimizer.state.clear()
         if self.optimisation.lr_half_life:
             optimizer.param_groups[0]["lr"] = self.optimisation.lr_at(batch.step)
@@ -145,14 +150,18 @@ class Algorithm(LightningModule):
         super().optimizer_step(*args, **kwargs)
         if self.averaged is not None:
             self.averaged.update(self.network, self.steps_done)
-            if self.steps_done == self.steps:
-                self.averaged.finish()
+        if self.steps_done == self.steps:
+            self.after_last_update()
+
+    def after_last_update(self) -> None:
+        if self.averaged is not None:
+            self.averaged.finish()
 
     def on_validation_epoch_start(self) -> None:
         self._evaluated: list[tuple[Tensor, EvaluationBatch]] = []
 
     def validation_step(self, batch: EvaluationBatch) -> None:
-        logits = self.exact(self.model(self._as_input(batch.inputs))[1])
+        logits = self.exact(self.model(self.as_input(batch.inputs))[1])
         values = [self.task.loss(logits, batch.labels), self.task.score(logits, batch.labels)]
         batch.inputs = batch.inputs.new_empty(0)
         self._evaluated.append((torch.stack([torch.ones_like(values[0]), *values], 2), batch))

@@ -26,6 +26,7 @@ class Outputs:
     raw_features: Tensor
     task: Task
     step: int = 0
+    learns_features: bool = True
     state: dict[str, Tensor] = field(default_factory=dict)
     """Tensors stored here are detached, checkpointed and handed back at the next step."""
 
@@ -33,6 +34,11 @@ class Outputs:
     def features(self) -> Tensor:
         """`[environment, example, feature]`: the input of the last layer."""
         return self.raw_features.to(self.logits.dtype)
+
+    @property
+    def representation(self) -> Tensor:
+        """The features or, where a linear network leaves those fixed, the logits."""
+        return self.features if self.learns_features else self.logits
 
     @cached_property
     def loss(self) -> Tensor:

@@ -40,8 +40,7 @@ class Penalty:
     """Settings that the method needs, in a recipe's form."""
 
     def __call__(self, out: Outputs) -> Tensor:
-        if self.has_penalty:
-            raise NotImplementedError(f"{type(self).__name__} must define __call__(self, out).")
+        """The penalty, with no dimensions. A `module` may put its own in the place of this zero."""
         return out.logits.new_zeros(())
 
     def risk(self, out: Outputs) -> Tensor:

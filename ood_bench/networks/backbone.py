@@ -1,11 +1,13 @@
 """Image networks from timm."""
 
 from difflib import get_close_matches
+from functools import cache
 from typing import Any, Self
 
 import timm
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from timm.models.resnet import ResNet
 from torch import Tensor, nn
 
 from ood_bench.core.errors import UserError
@@ -14,6 +16,7 @@ from ood_bench.networks.base import Architecture, Network, StackedLinear, Unifor
 from ood_bench.networks.folding import fold_batch_norm
 
 
+@cache
 def full_name(name: str) -> str:
     """The name with its weights' tag: timm's default tag changes between releases."""
     name = name.lower()
@@ -108,3 +111,12 @@ class ImageNetwork(Network):
     def logits(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):
             return self.head(features)
+
+    def stages(self) -> list[tuple[nn.Module, int]]:
+        model = self.backbone.model
+        if isinstance(self.backbone.model, ResNet):
+            return [(model.get_submodule(stage["module"]), stage["num_chs"]) for stage in model.feature_info]
+        return [(self.backbone, self.backbone.n_features)]
+
+    def by_channel(self, output: Tensor) -> Tensor:
+        return (output.flatten(2) if output.ndim > 2 else output[..., None])[None]

@@ -49,7 +49,7 @@ class StackedLinear(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if self.weight.shape[2] == 1:
             # As a row vector, the single output takes a several times faster kernel.
-            products = torch.bmm(self.weight.mT, inputs.mT).mT
+            products = torch.bmm(self.weight.view(len(inputs), 1, -1), inputs.mT).mT
             return products if self.bias is None else products + self.bias
         return inputs @ self.weight if self.bias is None else torch.baddbmm(self.bias, inputs, self.weight)
 
@@ -61,6 +61,7 @@ class Network(nn.Module):
     """
 
     head: StackedLinear
+    learns_features = True
 
     def __init__(self, n_replicas: int, dropout: float) -> None:
         super().__init__()
@@ -77,6 +78,14 @@ class Network(nn.Module):
 
     def logits(self, features: Tensor) -> Tensor:
         return self.head(features)
+
+    def stages(self) -> list[tuple[nn.Module, int]]:
+        """The modules whose outputs are the network's levels of representation, with their widths."""
+        raise NotImplementedError
+
+    def by_channel(self, output: Tensor) -> Tensor:
+        """A stage's output as `[replica, example, channel, position]`."""
+        raise NotImplementedError
 
     def compile_for_training(self, cuda_graphs: bool) -> None:
         """Does nothing for a network too small to gain by it."""

@@ -35,12 +35,22 @@ class MLP(Network):
         ]
         self.hidden = nn.ModuleList(layers[:-1])
         self.head = layers[-1]
-        self.activation = nn.ReLU(inplace=True) if architecture.activation == "relu" else nn.Tanh()
+        self.widths, self.learns_features = hidden, bool(hidden)
+        is_relu = architecture.activation == "relu"
+        self.activations = nn.ModuleList(nn.ReLU(inplace=True) if is_relu else nn.Tanh() for _ in hidden)
 
     def features(self, inputs: Tensor, uniform: Uniform | None) -> Tensor:
         values = inputs.flatten(2)
         if not self.hidden:
             return self.drop(values, uniform, "inputs")
-        for depth, layer in enumerate(self.hidden):
-            values = self.drop(self.activation(layer(values)), uniform, str(depth))
+        for depth, (layer, activation) in enumerate(zip(self.hidden, self.activations, strict=True)):
+            values = self.drop(activation(layer(values)), uniform, str(depth))
         return values
+
+    def stages(self) -> list[tuple[nn.Module, int]]:
+        if not self.hidden:
+            return [(self.head, self.head.weight.shape[2])]
+        return list(zip(self.activations, self.widths, strict=True))
+
+    def by_channel(self, output: Tensor) -> Tensor:
+        return output[..., None]

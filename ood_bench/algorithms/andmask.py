@@ -1,0 +1,38 @@
+"""Updating only where the environments agree."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+from pydantic import Field
+
+from ood_bench.algorithms.gradients import GradientAlgorithm
+from ood_bench.algorithms.module import Terms
+from ood_bench.algorithms.penalty import Penalty, register_penalty
+from ood_bench.core.hparams import search, uniform
+from ood_bench.datasets.batch import Batch
+
+
+class Masking(GradientAlgorithm):
+    penalty: "ANDMask"
+
+    def terms(self, batch: Batch) -> Terms:
+        terms = super().terms(batch)
+        masked = []
+        for parts in zip(*(self.gradient(batch, risks) for risks in terms.env_risks.unbind(1)), strict=True):
+            gradients = torch.stack(parts).reshape(len(parts), len(self.seeds), -1)
+            agrees = (gradients.sign().mean(0).abs() >= self.penalty.tau).to(gradients.dtype)
+            kept = agrees * gradients.mean(0) / (agrees.mean(1, keepdim=True) + 1e-10)
+            masked.append(kept.view(parts[0].shape))
+        return terms._replace(risk=self.with_gradient(terms.risk, masked))
+
+
+@register_penalty("ANDMask", "AND-mask")
+@dataclass
+class ANDMask(Penalty):
+    """The mean gradient, where its sign agrees across environments (Parascandolo et al., 2021)."""
+
+    tau: Annotated[float, Field(ge=0, le=1)] = search(1.0, uniform(0.5, 1.0))
+
+    module = Masking
+    has_penalty = False

@@ -1,0 +1,68 @@
+"""Deep feature reweighting."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from pydantic import PositiveFloat
+
+from ood_bench.algorithms.module import Algorithm
+from ood_bench.algorithms.penalty import Penalty, register_penalty
+from ood_bench.core.errors import UserError
+from ood_bench.datasets.sampling import balancing_weights
+from ood_bench.datasets.trial import Trial
+
+
+class HeadRefitting(Algorithm):
+    """After the last update, fits the last layer afresh on the validation rows, with groups balanced."""
+
+    penalty: "DFR"
+
+    def after_last_update(self) -> None:
+        super().after_last_update()
+        was_training, head = self.model.training, self.model.head
+        self.model.eval()
+        for replica, trial in enumerate(self.trials):
+            weight, bias = self._fit(replica, trial)
+            head.weight.data[replica] = torch.as_tensor(weight)
+            if head.bias is not None:
+                head.bias.data[replica, 0] = torch.as_tensor(bias)
+        self.model.train(was_training)
+
+    def _fit(self, replica: int, trial: Trial) -> tuple[np.ndarray, np.ndarray]:
+        from sklearn.linear_model import LogisticRegression, Ridge
+
+        rows = trial.validation_rows
+        labels = trial.labels[rows]
+        if (self.task.n_classes and len(labels.unique()) < self.task.n_classes) or not len(rows):
+            raise UserError("DFR refits on the validation rows, which must hold every class.")
+        with torch.no_grad():
+            chunks = (self.exact(trial.inputs.fixed(part)) for part in rows.split(128))
+            parts = [self.model(chunk.expand(len(self.seeds), *chunk.shape))[0][replica] for chunk in chunks]
+        features = torch.cat(parts).cpu().double().numpy()
+        has_bias = self.model.head.bias is not None
+        centre, scale = features.mean(0) * has_bias, np.where(features.std(0) > 1e-6, features.std(0), 1)
+
+        strata = (trial.domain if trial.group is None else trial.group)[rows]
+        weights = balancing_weights(strata * self.task.n_classes + labels if self.task.n_classes else strata)
+        strength = self.penalty.head_l2 * len(rows)
+        if self.task.n_classes:
+            model = LogisticRegression(C=1 / strength, fit_intercept=has_bias, max_iter=1000)
+        else:
+            model = Ridge(strength, fit_intercept=has_bias)
+        model.fit((features - centre) / scale, labels.numpy(), (weights / weights.mean()).numpy())
+        weight = np.atleast_2d(model.coef_).T / scale[:, None]
+        return weight, np.atleast_1d(model.intercept_) - centre @ weight
+
+
+@register_penalty("DFR")
+@dataclass
+class DFR(Penalty):
+    """ERM, then a new last layer from group-balanced validation rows (Kirichenko et al., 2023)."""
+
+    head_l2: PositiveFloat = 0.01
+
+    module = HeadRefitting
+    has_penalty = False
+    min_environments = 1
+    defaults = {"holdout_fraction": 0.2, "selection": "last"}

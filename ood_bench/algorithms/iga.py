@@ -1,0 +1,30 @@
+"""Inter-environment gradient alignment."""
+
+from dataclasses import dataclass
+
+import torch
+from pydantic import NonNegativeFloat
+
+from ood_bench.algorithms.gradients import GradientAlgorithm
+from ood_bench.algorithms.module import Terms
+from ood_bench.algorithms.penalty import Penalty, register_penalty
+from ood_bench.core.hparams import log_uniform, search
+from ood_bench.datasets.batch import Batch
+
+
+class GradientAlignment(GradientAlgorithm):
+    def terms(self, batch: Batch) -> Terms:
+        terms = super().terms(batch)
+        gradients = [self.gradient(batch, risks, differentiable=True) for risks in terms.env_risks.unbind(1)]
+        stacked = torch.stack([self.flatten(gradient) for gradient in gradients])
+        return terms._replace(penalty=(stacked - stacked.mean(0)).square().sum((0, 2)))
+
+
+@register_penalty("IGA")
+@dataclass
+class IGA(Penalty):
+    """Squared distances of the environments' gradients from their mean (Koyama and Yamaguchi, 2020)."""
+
+    weight: NonNegativeFloat = search(1000.0, log_uniform(1e1, 1e5))
+
+    module = GradientAlignment

@@ -1,0 +1,75 @@
+"""Mutual-information regularisation with an oracle."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor, nn
+
+from ood_bench.algorithms.module import Algorithm, Terms
+from ood_bench.algorithms.penalty import Penalty, register_penalty
+from ood_bench.core.hparams import choice, search
+from ood_bench.datasets.batch import Batch
+from ood_bench.networks.base import Network
+
+INITIAL_VARIANCE = 0.1
+# The variances learn ten times faster than the network. Under Adam, scaling them does that.
+VARIANCE_SPEED = 10
+MIN_VARIANCE = 1e-5
+
+
+@contextmanager
+def _recording(network: Network) -> Iterator[list[Tensor]]:
+    """Collects each stage's output as `[replica, example, channel, position]`."""
+    outputs: list[Tensor] = []
+
+    def keep(module: nn.Module, inputs: Any, output: Tensor) -> None:
+        outputs.append(network.by_channel(output))
+
+    hooks = [stage.register_forward_hook(keep) for stage, _ in network.stages()]
+    try:
+        yield outputs
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+class OracleMatching(Algorithm):
+    compiles = False
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.oracle = deepcopy(self.network).requires_grad_(False)
+        start = math.log(math.expm1(INITIAL_VARIANCE - MIN_VARIANCE)) / VARIANCE_SPEED
+        self.raw_variances = nn.ParameterList(
+            torch.full((len(self.seeds), 1, width), start) for _, width in self.network.stages()
+        )
+
+    def terms(self, batch: Batch) -> Terms:
+        with _recording(self.network) as outputs:
+            terms = super().terms(batch)
+        with _recording(self.oracle) as targets, torch.no_grad():
+            self.oracle.eval()(self.as_input(batch.inputs.flatten(1, 2)))
+        bounds = []
+        for output, target, raw in zip(outputs, targets, self.raw_variances, strict=True):
+            variance = nn.functional.softplus(VARIANCE_SPEED * raw) + MIN_VARIANCE
+            gaps = (output - target).square().mean(3, dtype=variance.dtype)
+            bounds.append((gaps / variance + variance.log()).mean(2) / 2)
+        by_example = self.gather(batch, torch.stack(bounds).sum(0))
+        return terms._replace(penalty=(by_example * self.exact(batch.weights)).sum(2).mean(1))
+
+
+@register_penalty("MIRO")
+@dataclass
+class MIRO(Penalty):
+    """Keeps each stage's features close to those of the pretrained network (Cha et al., 2022)."""
+
+    weight: NonNegativeFloat = search(0.01, choice(0.001, 0.01, 0.1, 1.0))
+
+    module = OracleMatching
+    min_environments = 1

@@ -1,0 +1,53 @@
+"""Mixup between environments."""
+
+from dataclasses import dataclass
+from random import Random
+
+import torch
+from pydantic import PositiveFloat
+
+from ood_bench.algorithms.module import Algorithm, Terms
+from ood_bench.algorithms.penalty import Penalty, register_penalty
+from ood_bench.core.devices import send
+from ood_bench.core.hparams import log_uniform, search
+from ood_bench.core.seeds import seed_hash
+from ood_bench.datasets.batch import Batch
+
+
+def mixing_shares(seed: int, step: int, alpha: float, n_envs: int) -> list[float]:
+    random = Random(seed_hash(seed, step, "mixup"))
+    return [random.betavariate(alpha, alpha) for _ in range(n_envs)]
+
+
+class Mixing(Algorithm):
+    """Each environment is mixed with another, and the partners rotate from step to step."""
+
+    penalty: "Mixup"
+
+    def terms(self, batch: Batch) -> Terms:
+        n_envs = self.n_environments
+        shift = 1 + batch.step % (n_envs - 1)
+        draws = [mixing_shares(seed, batch.step, self.penalty.alpha, n_envs) for seed in self.seeds]
+        shares = send(torch.tensor(draws, dtype=self.network.head.weight.dtype), self.device)
+        own = shares[..., None].where(batch.weights.roll(shift, 1) > 0, 1)  # Nothing is mixed with padding.
+        local = batch.shard.take(own, 2)
+        local = local.view(*local.shape, *[1] * (batch.inputs.ndim - 3))
+        _, logits = self.forward_batch(
+            batch, local * batch.inputs + (1 - local) * batch.inputs.roll(shift, 1)
+        )
+        losses = own * self.task.loss(logits, batch.labels) + (1 - own) * self.task.loss(
+            logits, batch.labels.roll(shift, 1)
+        )
+        env_risks = (losses * self.exact(batch.weights)).sum(2)
+        return Terms(env_risks.mean(1), env_risks.new_zeros(len(self.seeds)), env_risks)
+
+
+@register_penalty("Mixup")
+@dataclass
+class Mixup(Penalty):
+    """ERM on blends of examples from two environments (Yan et al., 2020)."""
+
+    alpha: PositiveFloat = search(0.2, log_uniform(1e-1, 1e1))
+
+    module = Mixing
+    has_penalty = False
