@@ -1,4 +1,4 @@
-"""Trains one method on one dataset. The same command resumes an interrupted run and reprints a finished one."""
+"""Trains one method on one dataset. The same command resumes the run or, once finished, reprints it."""
 
 from pathlib import Path
 

@@ -29,7 +29,7 @@ class Registry:
         Built-in names are read from the source text, because importing a module loads torch
         and a mistyped name should be answered at once.
         """
-        entries = {}
+        entries: dict[str, tuple[str, str]] = {}
         for file in sorted(files(self.package).iterdir(), key=lambda file: file.name):
             if file.name.endswith(".py"):
                 for arguments in _DECORATOR.findall(file.read_text(encoding="utf-8")):

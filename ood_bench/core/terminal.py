@@ -3,25 +3,26 @@
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
 SECONDS_BETWEEN_LOG_LINES = 30.0
-_muted = False
+SECONDS_BETWEEN_RELAYS = 2.0
+_relay: Callable[[str], None] | None = None
 
 
-def mute() -> None:
-    """Silences this process, for workers whose parent reports their progress."""
-    global _muted
-    _muted = True
+def relay_progress(relay: Callable[[str], None]) -> None:
+    """Silences this process and hands its progress to `relay`: for a worker whose parent has the terminal."""
+    global _relay
+    _relay = relay
 
 
 def speaks() -> bool:
     ranks = (os.environ.get(name, "0") for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
-    return not _muted and all(rank == "0" for rank in ranks)
+    return _relay is None and all(rank == "0" for rank in ranks)
 
 
 def say(message: str) -> None:
@@ -65,10 +66,16 @@ class Progress:
         now = time.monotonic()
         if self._bar is not None:
             self._bar.update(self._task, completed=self.done, note=note)
-        elif now - self._last_line > SECONDS_BETWEEN_LOG_LINES and self.done > self._done_at_start:
-            self._last_line = now
-            left = (now - self._started) * (self.total - self.done) / (self.done - self._done_at_start)
-            say(f"{self.description}: {self.done}/{self.total}, {timedelta(seconds=int(left))} left {note}")
+        elif _relay is not None:
+            if now - self._last_line > SECONDS_BETWEEN_RELAYS:
+                self._last_line = now
+                _relay(f"{self.description} {self.done}/{self.total}")
+        elif now - self._last_line > SECONDS_BETWEEN_LOG_LINES:
+            self._last_line, left = now, ""
+            if self.done > self._done_at_start:
+                seconds = (now - self._started) * (self.total - self.done) / (self.done - self._done_at_start)
+                left = f", {timedelta(seconds=int(seconds))} left"
+            say(f"{self.description}: {self.done}/{self.total}{left} {note}".rstrip())
 
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:

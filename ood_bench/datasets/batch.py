@@ -1,7 +1,7 @@
 """What the datamodule hands to the module."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -26,6 +26,11 @@ class Batch:
     """The number of updates before this one."""
     seeds: Sequence[int]
     shard: Shard
+
+    def environment(self, index: int) -> "Batch":
+        """The batch of that environment alone."""
+        names = ("inputs", "labels", "weights", "env_share")
+        return replace(self, **{name: getattr(self, name)[:, index : index + 1] for name in names})
 
     def uniform(self, purpose: str, width: int) -> Tensor:
         """Keyed numbers for this rank's examples, `[replica, environment × example, width]`."""

@@ -1,5 +1,6 @@
 """Images decoded once into a cache, then held on the device or streamed from it."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -98,7 +99,7 @@ class ImageStore:
     @cached_property
     def _index(self) -> np.ndarray:
         index = np.load(self._folder / "index.npy")
-        if cut_off := [str(self.files[row]) for row in np.flatnonzero(index[:, 5])]:
+        if cut_off := [str(self.files[row]) for row in np.flatnonzero(index[:, 5]).tolist()]:
             say(f"These images are cut off, and are used as far as they go:{_name_files(cut_off)}")
         return index
 
@@ -108,7 +109,7 @@ class ImageStore:
         return torch.from_numpy(self._index[:, 1:5]).float()
 
     @cached_property
-    def _slot(self) -> tuple[int, int, int]:
+    def _slot(self) -> tuple[int, ...]:
         return (3, *self._index[:, 1:3].max(0).tolist())
 
     def to(self, device: torch.device, hold: bool | None = None) -> None:
@@ -118,7 +119,7 @@ class ImageStore:
         self.device, self._held = device, None
         if hold is None and device.type == "cuda":
             hold = (
-                len(self) * np.prod(self._slot)
+                len(self) * math.prod(self._slot)
                 < SHARE_OF_FREE_GPU_MEMORY * torch.cuda.mem_get_info(device)[0]
             )
         if hold:

@@ -110,6 +110,13 @@ class Trial:
     def n_groups(self) -> int:
         return max(1, len(self.group_names))
 
+    @property
+    def validation_rows(self) -> Tensor:
+        whole = torch.tensor([role == "validation" for role in self.roles])
+        return (whole[self.domain] if whole.any() else self.in_training_domain & self.held_out).nonzero()[
+            :, 0
+        ]
+
     def evaluation_rows(self) -> tuple[Tensor, Tensor]:
         """Those of the training domains, and the others."""
         wanted = self.in_training_domain & (self.held_out | self.loading.eval_train)

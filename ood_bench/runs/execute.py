@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
-from filelock import FileLock, Timeout
 
 from ood_bench.algorithms.module import Algorithm, build_algorithm
 from ood_bench.core.errors import UserError
@@ -21,25 +20,10 @@ from ood_bench.runs.progress import TrainingProgress
 from ood_bench.runs.recorder import Diverged, Recorder
 from ood_bench.runs.request import Tracking
 from ood_bench.runs.resuming import STOP_SIGNALS, Resuming
-from ood_bench.runs.stacking import stacks_of
+from ood_bench.runs.stacking import unfinished_stacks
 from ood_bench.runs.tracking import Tracker
 
 STEPS_THAT_REPAY_COMPILING = 2500
-
-
-class Busy(UserError):
-    """Another process is training this run."""
-
-
-@contextmanager
-def _locked(jobs: Sequence[Job], wait: bool) -> Iterator[None]:
-    with ExitStack() as held:
-        for job in jobs:
-            try:
-                held.enter_context(FileLock(job.folder.path / ".lock", timeout=-1 if wait else 0))
-            except Timeout:
-                raise Busy(f"Another process is training the run in {job.folder.path}.") from None
-        yield
 
 
 @contextmanager
@@ -129,23 +113,27 @@ def _train(jobs: Sequence[Job], placement: Placement, tracking: Tracking) -> Non
         raise Diverged(f"Seed {jobs[replica].config.seed}: {cause}")
 
 
-def execute(jobs: Sequence[Job], placement: Placement, tracking: Tracking, wait: bool = False) -> None:
+def execute_stack(stack: Sequence[Job], placement: Placement, tracking: Tracking, wait: bool = False) -> None:
+    unfinished = [job for job in stack if not job.folder.finished]
+    with ExitStack() as locks:
+        for job in unfinished if placement.rank == 0 else []:
+            locks.enter_context(job.folder.lock("train", wait))
+        # Another process may have come and gone before the lock was ours.
+        for job in unfinished:
+            job.check_folder()
+        if not all(job.folder.finished for job in unfinished):
+            _train(stack, placement, tracking)
+
+
+def execute(jobs: Sequence[Job], placement: Placement, tracking: Tracking) -> None:
     """Trains whatever is unfinished. A seed that diverges raises only once the others are done."""
     for job in jobs:
         job.check_folder()
-    if all(job.folder.finished for job in jobs):
-        return
     diverged = []
-    for stack in stacks_of(jobs, placement):
-        unfinished = [job for job in stack if not job.folder.finished]
-        with _locked(unfinished if placement.rank == 0 else [], wait):
-            # Another process may have come and gone before the lock was ours.
-            for job in unfinished:
-                job.check_folder()
-            if not all(job.folder.finished for job in unfinished):
-                try:
-                    _train(stack, placement, tracking)
-                except Diverged as error:
-                    diverged.append(error)
+    for stack in unfinished_stacks(jobs, placement):
+        try:
+            execute_stack(stack, placement, tracking)
+        except Diverged as error:
+            diverged.append(error)
     if diverged:
         raise diverged[0]

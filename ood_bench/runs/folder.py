@@ -1,11 +1,14 @@
 """The run folder: its files, their format, and who may write them."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import orjson
+from filelock import FileLock, Timeout
 
 from ood_bench.core.errors import UserError
 from ood_bench.core.files import atomic, write_json
@@ -13,6 +16,10 @@ from ood_bench.runs.config import RunConfig
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
+
+
+class Busy(UserError):
+    """Another process has this run."""
 
 
 def read_records(path: Path) -> list[Record]:
@@ -67,6 +74,19 @@ class RunFolder:
     @property
     def finished(self) -> bool:
         return self.result_file.exists()
+
+    @contextmanager
+    def lock(self, purpose: str, wait: bool) -> Iterator[None]:
+        """The operating system releases it if the process dies, so it is never stale."""
+        lock = FileLock(self.path / f".{purpose}.lock")
+        try:
+            lock.acquire(timeout=-1 if wait else 0)
+        except Timeout:
+            raise Busy(f"Another process is training the run in {self.path}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
 
     def read(self, file: Path) -> dict[str, Any]:
         """One of the folder's JSON files."""

@@ -1,6 +1,6 @@
 """A config with its data and its folder."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -40,6 +40,7 @@ class Job:
             "domains": list(roles),
             "roles": list(roles.values()),
             "metric": dataset.task.metric,
+            "settings": asdict(dataset),
             "classes": dataset.class_names(),
         }
 

@@ -72,7 +72,7 @@ def _shared_hparams(config: RunConfig) -> dict[str, Any]:
 
 def _reference_outputs(trial: Trial, config: RunConfig, placement: Placement) -> tuple[Tensor, Tensor]:
     """The features and logits that the run's network gives the training rows after a little ERM."""
-    hparams = _shared_hparams(config) | {"average": "none", "risk_reduction": "pooled"}
+    hparams: dict[str, Any] = _shared_hparams(config) | {"average": "none", "risk_reduction": "pooled"}
     data = EnvironmentDataModule([trial], [config.trial_seed], hparams["partition_reference_steps"])
     module = build_algorithm("ERM", data, config.network, hparams)
     precision = placement.precision(config.precision, hparams["mixed_precision"])

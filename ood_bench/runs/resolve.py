@@ -92,7 +92,8 @@ def hparam_defaults(request: Request) -> dict[str, Any]:
     for settings in _settings_classes(request):
         if clash := defaults.keys() & (own := hp.defaults_of(settings)).keys():
             raise UserError(
-                f"The hyperparameter {min(clash)!r} of {request.algorithm} or {request.dataset} is taken; rename it."
+                f"The hyperparameter {min(clash)!r} of {request.algorithm} or {request.dataset} "
+                "is taken; rename it."
             )
         defaults |= own
     return defaults
@@ -107,18 +108,19 @@ def _hparams(
     }
     # A recipe may name settings that this method or dataset doesn't have.
     values |= {key: value for key, value in preset["hparams"].items() if key in values}
-    ranges = {
+    ranges: dict[str, hp.Distribution | None] = {
         key: draw for settings in _settings_classes(request) for key, draw in hp.ranges_of(settings).items()
     }
     for key in ranges.keys() & preset["search"].keys():
         spec = preset["search"][key]
         ranges[key] = spec and getattr(hp, spec[0])(*spec[1:])
-    searched = sorted(
-        key for key, draw in ranges.items() if draw and key not in given and values[key] is not None
-    )
+    draws = {
+        key: draw for key, draw in ranges.items() if draw and key not in given and values[key] is not None
+    }
+    searched = sorted(draws)
     if request.hparams_seed:
         values |= {
-            key: ranges[key](Random(seed_hash(request.hparams_seed, trial_seed, key))) for key in searched
+            key: draws[key](Random(seed_hash(request.hparams_seed, trial_seed, key))) for key in searched
         }
     values |= given
     for settings in _settings_classes(request):

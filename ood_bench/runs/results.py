@@ -88,8 +88,10 @@ def describe_results(jobs: Sequence[Job]) -> str:
         lines.append(f"  Test: {', '.join(further)}")
     method = f"{config.partition} + {config.algorithm}" if config.partition else config.algorithm
     basis = f"step {first['step']}" if len(jobs) == 1 else f"mean ± standard error of {len(jobs)} seeds"
+    metric = first["metric"].replace("mse", "MSE")
     lines.append(
-        f"{method} on {config.dataset}: test {first['metric'].replace('mse', 'MSE')} {_mean_of(results, 'score')} "
-        f"on held-out {' and '.join(config.test_envs)} ({basis}; selection: {find_rule(config.selection).label})"
+        f"{method} on {config.dataset}: test {metric} {_mean_of(results, 'score')} "
+        f"on held-out {' and '.join(config.test_envs)} "
+        f"({basis}; selection: {find_rule(config.selection).label})"
     )
     return "\n".join(lines)

@@ -50,7 +50,7 @@ class Resuming(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A group of its own on the host, so that agreeing on a stop doesn't wait for the GPU.
-        self._ranks = dist.new_group(backend="gloo") if trainer.world_size > 1 else None
+        self._ranks: Any = dist.new_group(backend="gloo") if trainer.world_size > 1 else None
 
     def _take_over(self, trainer: Trainer) -> None:
         if self._restored:

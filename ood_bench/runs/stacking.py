@@ -55,12 +55,14 @@ def _capacity(job: Job, placement: Placement) -> int:
     return max(1, min(int(capacity), MAX_REPLICAS))
 
 
-def stacks_of(jobs: Sequence[Job], placement: Placement) -> list[list[Job]]:
-    """The plan ignores what is finished or free just now, so that a resumed command makes the same stacks."""
+def unfinished_stacks(jobs: Sequence[Job], placement: Placement) -> list[list[Job]]:
+    """Stacks ignore which members are finished and what memory is free, so a resume makes the same ones."""
     stacks = []
     for group in stackable_groups(jobs):
+        if all(job.folder.finished for job in group):
+            continue
         size = len(group) if len(group) == 1 else _capacity(group[0], placement)
         n_stacks = -(-len(group) // size)
         bounds = [len(group) * index // n_stacks for index in range(n_stacks + 1)]
         stacks += [group[start:end] for start, end in pairwise(bounds)]
-    return stacks
+    return [stack for stack in stacks if not all(job.folder.finished for job in stack)]

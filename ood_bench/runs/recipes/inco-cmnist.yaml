@@ -16,6 +16,8 @@ hparams:
   reset_optimizer: false
   eval_at_start: true
   mixed_precision: true
+  partition_features: erm
+  partition_size_penalty: 0
 search:
   lr: [log_uniform, 3.0e-4, 3.0e-3]
   warmup_steps: [uniform, 50, 250]
@@ -34,6 +36,7 @@ algorithms:
     hparams: {weight: 1.0e+4, warmup_steps: 100, warmup_weight: 1, penalty_scale: 4}
   IRM:
     hparams: {weight: 1.0e+4, warmup_steps: 100, warmup_weight: 1, estimator: square}
+  CLOvE: *paper
   # The paper gives no settings for Fishr; these are from Fishr's own ColoredMNIST study.
   Fishr:
     hparams:

@@ -10,5 +10,7 @@ search:
   lr: [log_uniform, 1.0e-4, 1.0e-2]
   warmup_steps: [log_uniform, 1, 1500]
 algorithms:
+  EQRM:
+    hparams: {warmup_steps: 500}
   Fishr:
     hparams: {warmup_steps: 500}

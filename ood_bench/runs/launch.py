@@ -1,0 +1,72 @@
+"""Running a list of requests to completion, on this machine or on Slurm."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from ood_bench.core.errors import UserError
+from ood_bench.core.terminal import Progress
+from ood_bench.runs.grid import Launch
+from ood_bench.runs.job import Job
+from ood_bench.runs.placement import Placement
+from ood_bench.runs.pool import run_locally
+from ood_bench.runs.request import Hardware, Request, Tracking
+from ood_bench.runs.stacking import unfinished_stacks
+
+MAX_FAILURES_SHOWN = 10
+
+
+def plan(requests: Sequence[Request], output_dir: Path) -> list[Job]:
+    """A job for each request. Equal requests share a folder. Nothing is written."""
+    return [Job.of(request, parent=output_dir.expanduser().absolute()) for request in requests]
+
+
+def distinct(jobs: Sequence[Job]) -> list[Job]:
+    return list({job.folder: job for job in jobs}.values())
+
+
+def launch(jobs: Sequence[Job], options: Launch, hardware: Hardware, tracking: Tracking) -> None:
+    """Finished runs stay, interrupted ones resume and failed ones are tried again."""
+    jobs, output_dir = distinct(jobs), options.output_dir.expanduser().absolute()
+    if (hardware.num_nodes or 1) > 1:
+        raise UserError("Each run of a sweep uses one machine; leave out --num_nodes.")
+    if tracking.wandb_mode is None and tracking.wandb_project is None:
+        # An offline run takes seconds to start, and `report` can upload the records later.
+        tracking = Tracking(wandb_mode="disabled")
+    for job in jobs:
+        job.check_folder()
+    with FileLock(output_dir / ".plan.lock"):
+        # Written now, so that a report shows the runs that are still missing.
+        for job in jobs:
+            if not job.folder.config_file.exists():
+                job.write_config()
+            job.folder.failure_file.unlink(missing_ok=True)
+    stacks = unfinished_stacks(jobs, Placement.of(hardware) if options.launcher == "local" else Placement())
+    if not stacks:
+        return
+    with Progress("Runs", len(jobs), len(jobs) - sum(map(len, stacks))) as progress:
+        if options.launcher == "local":
+            run_locally(stacks, hardware, tracking, options.workers, progress)
+        else:
+            from ood_bench.runs.slurm import run_on_slurm
+
+            run_on_slurm(stacks, hardware, tracking, options.workers, progress, output_dir, options.slurm)
+
+
+def describe_failures(jobs: Sequence[Job]) -> str | None:
+    """Which runs are unfinished and why, if any."""
+    failed = [job.folder for job in distinct(jobs) if not job.folder.finished]
+    if not failed:
+        return None
+    lines = [
+        f"{len(failed)} of {len(distinct(jobs))} runs did not finish. The same command tries them again."
+    ]
+    for folder in failed[:MAX_FAILURES_SHOWN]:
+        cause = (
+            folder.failure_file.read_text(encoding="utf-8")
+            if folder.failure_file.exists()
+            else "it was stopped"
+        )
+        lines.append(f"  {folder.path}: {cause.strip().splitlines()[-1]}")
+    return "\n".join(lines)
