@@ -35,9 +35,9 @@ def timed(X: np.ndarray, **parameters: object) -> tuple[Decorr, float]:
 
 def report(name: str, X: np.ndarray, model: Decorr, seconds: float) -> None:
     Z, weights = standardised(as_matrix(X)), model.weights_[0]
-    distance = distance_and_gradient(Z, torch.from_numpy(weights).to(Z))[0]
+    distance = distance_and_gradient(Z.double(), torch.from_numpy(weights))[0]
     print(
-        f"  {name}: {model.n_iter_} steps, {seconds:.2f} s, d² {distance:,.1f}, "
+        f"  {name}: {model.n_iter_} steps, {seconds:.2f} s, d² {distance:,.2f}, "
         f"mean weight {weights.mean():.3f}",
         flush=True,
     )

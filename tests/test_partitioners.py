@@ -43,7 +43,9 @@ def weighted_distance(X, weights):
     return ((covariance / spread / spread[:, None] - np.eye(X.shape[1])) ** 2).sum()
 
 
-@parametrize_with_checks([Decorr(), Decorr(solver="printed", max_iter=3, size_penalty=0), Random(), KMeans()])
+@parametrize_with_checks(
+    [Decorr(), Decorr(solver="printed", max_iter=3, size_penalty=0), Random(), KMeans(), quick("HRM")]
+)
 def test_scikit_learn_conventions(estimator, check):
     check(estimator)
 

@@ -39,7 +39,7 @@ class Decorr(Partitioner):
     size_penalty: NonNegativeFloat | None = None
     solver: Literal["spectral", "printed"] = "spectral"
     max_iter: PositiveInt = 5000
-    tol: NonNegativeFloat = 1e-3
+    tol: NonNegativeFloat = 1e-6
     learning_rate: PositiveFloat = 0.1
 
     def _partition(self, X: Tensor, random: np.random.Generator) -> np.ndarray:
