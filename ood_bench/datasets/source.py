@@ -29,6 +29,8 @@ class Source:
     """Fits preprocessing on the given training rows. Returns all inputs, and the fit as JSON."""
     inspect: Callable[[Tensor, Tensor], dict[str, float]] | None = field(default=None, repr=False)
     """Further metrics of a linear model, from its `[input, output]` weights and `[output]` bias."""
+    standardises_labels: bool = False
+    """Whether a regression trains on standardised targets. Its scores stay in the targets' own units."""
 
     @property
     def holds_images(self) -> bool:

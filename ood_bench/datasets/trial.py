@@ -56,6 +56,12 @@ class Trial:
 
         kind = Noise(dataset.noise_levels(noise, test_envs), loading.noise_kind, loading.fresh_noise)
         self.preprocessing: dict[str, Any] = {}
+        self.label_scale = 1.0
+        if source.standardises_labels:
+            seen = self.labels[self.training_rows].double()
+            mean, self.label_scale = float(seen.mean()), float(seen.std(correction=0)) or 1.0
+            self.labels = ((self.labels.double() - mean) / self.label_scale).float()
+            self.preprocessing["target"] = {"mean": mean, "scale": self.label_scale}
         if source.holds_images:
             share = CENTRE_SHARE if loading.centre_crop else 1.0
             # Just large enough that a central crop, and nearly any random one, needs no enlarging.
@@ -130,5 +136,5 @@ class Trial:
         share = None
         if self.group is not None:
             share = self.group[self.training_rows].bincount(minlength=self.n_groups).double().numpy()
-        by_cell = sums.reshape(len(self.roles), len(SPLITS), self.n_groups, -1)
+        by_cell = sums.reshape(len(self.roles), len(SPLITS), self.n_groups, -1) * [1, 1, self.label_scale**2]
         return summarise(by_cell, self.roles, self.task.metric, share)
