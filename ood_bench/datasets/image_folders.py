@@ -1,5 +1,6 @@
 """Datasets of image files, and the `domain/class/image` layout that most of them have."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,21 +17,11 @@ from ood_bench.datasets.image_store import ImageFiles
 from ood_bench.datasets.listing import fingerprint_files, subfolders, visible
 from ood_bench.datasets.source import Source
 
-NOT_IMAGES = {
-    ".txt",
-    ".md",
-    ".csv",
-    ".tsv",
-    ".json",
-    ".xml",
-    ".yaml",
-    ".yml",
-    ".xmp",
-    ".aae",
-    ".ini",
-    ".db",
-    ".log",
-}
+_NOT_IMAGE = re.compile(
+    r".*\.(txt|md|csv|tsv|xlsx|parquet|json|jsonl|xml|ya?ml|xmp|aae|ini|db|log|html?|py|ipynb|sh|lnk|url)"
+    r"|.*:zone\.identifier|readme|licen[cs]e",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,19 +33,31 @@ class Example:
     held_out: bool | None = None
 
 
-def images_in(folder: Path) -> Iterator[Path]:
-    """Every file that is not known to be something else, so that no image is dropped for its ending."""
-    entries = visible(folder)
-    files = [Path(entry) for entry in entries if not entry.is_dir()]
-    if others := [file for file in files if file.suffix.lower() in NOT_IMAGES]:
-        say(
-            f"Not images, so left out: {others[0]}"
-            + f" and {len(others) - 1} more beside it" * (len(others) > 1)
-        )
-    yield from (file for file in files if file.suffix.lower() not in NOT_IMAGES)
-    for entry in entries:
-        if entry.is_dir():
-            yield from images_in(Path(entry))
+def images_beside(folder: Path) -> tuple[list[Path], list[Path]]:
+    """A folder's own images, and its subfolders.
+
+    An image is any file that is not known to be something else, so that none is dropped for its ending.
+    """
+    images: list[Path] = []
+    others: list[Path] = []
+    folders: list[Path] = []
+    for entry in visible(folder):
+        kind = folders if entry.is_dir() else others if _NOT_IMAGE.fullmatch(entry.name) else images
+        kind.append(folder / entry.name)
+    if others:
+        more = f" and {len(others) - 1} more beside it" * (len(others) > 1)
+        say(f"Not images, so left out: {others[0]}{more}")
+    return images, folders
+
+
+def images_in(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """At any depth."""
+    if (real := folder.resolve()) in above:
+        raise UserError(f"{folder} is a link to a folder that holds it. Remove the link.")
+    images, folders = images_beside(folder)
+    yield from images
+    for inner in folders:
+        yield from images_in(inner, above | {real})
 
 
 def class_folders(folder: Path, domain: str) -> Iterator[Example]:

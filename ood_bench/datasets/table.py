@@ -141,6 +141,7 @@ class Table(UsersOwn, Reading):
         if self._is_large:
             say(f"Reading {self.data_dir}")
         table = TableReader.of_file(self.data_dir, self.target, self)
+        table.check_no_total()
         target = table.spell(self.target)
         env_column = self.env_column and table.spell(self.env_column)
         if env_column == target:

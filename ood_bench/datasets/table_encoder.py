@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 
 from ood_bench.core.errors import UserError
+from ood_bench.core.terminal import say
+from ood_bench.datasets.own import some
 from ood_bench.datasets.table_files import plain
-from ood_bench.datasets.table_reader import Kind, Reading
+from ood_bench.datasets.table_reader import Kind, Reading, TableReader
 
 MAX_CATEGORIES = 100
 MIN_ROWS_OF_CATEGORY = 2
+MIN_ROWS_TO_REFIT = 30
 MAX_WIDTH = 20_000
 MAX_VALUES = 2 * 10**9
 ROWS_PER_BLOCK = 16_384
@@ -135,6 +138,21 @@ class Encoder:
             block = np.concatenate(parts, dtype=np.float32)
             inputs[rows, : len(block)] = block.T
         return torch.from_numpy(inputs)
+
+    def apply(self, table: TableReader) -> Tensor:
+        """Encodes new rows, and says which of their values training did not know."""
+        if absent := [name for name in self.kinds if table.find(name) is None]:
+            raise UserError(f"{table.source} lacks columns that the model needs: {some(absent)}.")
+        if self.refits and len(table) < MIN_ROWS_TO_REFIT:
+            raise UserError(
+                "This model standardises each table by its own statistics, "
+                f"so it needs at least {MIN_ROWS_TO_REFIT} rows at once."
+            )
+        frame = table.frame(self.kinds)
+        for column in self.columns:
+            if column.is_one_hot and (count := (column.prepare(frame[column.name].array) < 0).sum()):
+                say(f"{column.name!r}: {count:,} rows have a value that was rare or unseen in training.")
+        return self(frame)
 
     def encode(self, frame: pd.DataFrame, training_rows: Tensor) -> tuple[Tensor, dict[str, Any]]:
         """With `frame` bound, this is a `Source.encode`."""

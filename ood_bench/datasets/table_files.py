@@ -1,6 +1,7 @@
 """CSV, TSV, Parquet and xlsx files to named columns of raw cells."""
 
 import csv
+import re
 import unicodedata
 from collections.abc import Sequence
 from itertools import islice
@@ -54,6 +55,12 @@ def _check_width(file: Path, n_columns: int) -> None:
         raise UserError(f"{file} has {n_columns:,} columns; the limit is {MAX_COLUMNS:,}.")
 
 
+def _ends_in_quotation_mark(file: Path) -> bool:
+    with file.open("rb") as stream:
+        stream.seek(max(0, file.stat().st_size - 64))
+        return stream.read().rstrip().endswith(b'"')
+
+
 def _read_text(file: Path, known: str) -> Grid:
     with file.open(encoding="utf-8-sig", newline="") as stream:
         lines = list(islice(iter(lambda: stream.readline(MAX_LINE_BYTES), ""), ROWS_SEARCHED_FOR_HEADER))
@@ -72,7 +79,8 @@ def _read_text(file: Path, known: str) -> Grid:
         raise _no_header(file, [row for rows in rows_under.values() for row in rows[:10]], known)
     names, index, separator = max(headers, key=lambda header: len(header[0]))
     _check_width(file, len(names))
-    ragged, blank = [], []
+    ragged: list[pyarrow.csv.InvalidRow] = []
+    blank: list[pyarrow.csv.InvalidRow] = []
 
     def on_ragged_row(row: pyarrow.csv.InvalidRow) -> str:
         is_blank = not row.text.replace(separator, "").strip()
@@ -104,9 +112,13 @@ def _read_text(file: Path, known: str) -> Grid:
         ) from None
     if blank:
         # They go back in as empty rows, so that the later rows keep their numbers.
-        is_blank = np.zeros(len(cells) + len(blank), dtype=bool)
-        is_blank[[row.number - index - 2 for row in blank]] = True
+        is_blank = np.isin(np.arange(len(cells) + len(blank)), [row.number - index - 2 for row in blank])
         cells = cells.take(pa.array((~is_blank).cumsum() - 1, mask=is_blank))
+    # The parser lets a quotation that is never closed take in the rest of the file.
+    if len(cells) and re.search("[\r\n]", cells[-1][-1].as_py() or "") and not _ends_in_quotation_mark(file):
+        raise UserError(
+            f"Row {index + 1 + len(cells)} of {file} opens a quotation mark that is never closed."
+        )
     return Grid(cells.rename_columns(names), index + 2, separator)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -28,7 +29,8 @@ _SPACE = " \t\r\n\u00a0\u202f\u2009\u200b\ufeff"
 _CURRENCY = r"[$€£¥₹] ?| ?[$€£¥₹]"
 _GROUPING = {".": "[, '’\u00a0\u202f\u2009]", ",": "[. '’\u00a0\u202f\u2009]"}
 _NUMBER = {
-    mark: rf"^[+-]?((\d+|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}})([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?$"
+    mark: rf"^[+-]?((\d+|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}})([{mark}]\d*)?|[{mark}]\d+)"
+    r"([eE][+-]?\d+)?$"
     for mark, group in _GROUPING.items()
 }
 _YEAR_FIRST = r"\d{4}[-/.]\d\d?[-/.]\d\d?"
@@ -36,6 +38,7 @@ _YEAR_LAST = r"(?P<first>\d\d?)[-/.](?P<second>\d\d?)[-/.](?:\d{4}|\d\d)"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
 _IN_WORDS = rf"(\w+, )?(\d\d?\.?[ -]{_MONTH}[ -](\d{{4}}|\d\d)|{_MONTH} \d\d?,? \d{{4}})"
 _DATE = rf"^({_YEAR_FIRST}|{_YEAR_LAST}|{_IN_WORDS})(,?[ T]\d\d?:\d\d.*)?$"
+_TOTAL = r"(?i)^((grand )?totals?|sum|summe):?$"
 _TIME = r"^\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[AaPp][Mm])?$"
 
 
@@ -66,10 +69,11 @@ def _without(cells: pa.Array, markers: list[str]) -> pa.Array:
 
 
 def _bare_numbers(cells: pa.Array) -> pa.Array:
-    """Without currency signs, and with a plain minus in place of other dashes and of brackets."""
+    """Without currency signs, and with a leading minus in place of other dashes and of brackets."""
     for pattern, replacement in (
         (_CURRENCY, ""),
         ("^[−–]", "-"),
+        (r"^(\d.*)-$", r"-\1"),
         (r"^\((.*)\)$", r"-\1"),
         (r"(\d)[ \xa0]?%$", r"\1e-2"),
     ):
@@ -95,11 +99,10 @@ class TableReader:
             raise UserError(f"{source} has several columns named {repeated[0]!r}.")
         for position, (name, cells) in enumerate(zip(names, grid.cells.columns, strict=True), 1):
             if not _is_numeric(cells) and not pa.types.is_nested(cells.type):
-                try:
+                # A column that is not text is an error only if it is used.
+                with suppress(pa.ArrowException):
                     cells = pc.utf8_trim(cells.cast(pa.string()), _SPACE)
                     cells = pc.if_else(pc.equal(cells, ""), None, cells)
-                except pa.ArrowException:
-                    pass  # Such a column is an error only if it is used.
             if name:
                 self._columns[name] = cells
                 is_filled |= _filled(cells)
@@ -114,7 +117,7 @@ class TableReader:
     @classmethod
     def of_file(cls, file: Path, known: str, reading: Reading | None = None) -> Self:
         """`known` is a column that the file must have."""
-        return cls(read_grid(file, known, reading and reading.sheet), str(file), reading)
+        return cls(read_grid(file, known, reading.sheet if reading else None), str(file), reading)
 
     @classmethod
     def of_frame(cls, frame: pd.DataFrame, source: str = "the table", reading: Reading | None = None) -> Self:
@@ -145,6 +148,14 @@ class TableReader:
         if (found := self.find(name)) is None:
             raise UserError(f"{self.source}: {unknown_name('column', name, self.names[:100])}")
         return found
+
+    def check_no_total(self) -> None:
+        """A spreadsheet's row of sums would pass for one more example."""
+        for name, cells in self._columns.items():
+            if cells.type == pa.string() and _matches(cells[-1:], _TOTAL)[0]:
+                is_total = _matches(cells, _TOTAL)
+                if is_total.sum() == 1:
+                    raise self.fault(name, is_total, "marks a row of totals. Remove that row.")
 
     def keep(self, is_kept: np.ndarray) -> None:
         self.row_numbers = self.row_numbers[is_kept]

@@ -243,7 +243,7 @@ class FinancialIndicators(PublishedTable):
         ):
             raise UserError(
                 f"Each year from 2014 to 2018 needs one role, and one year must test; got train_years "
-                f"{self.train_years}, validation_year {self.validation_year} and --test_envs {' '.join(tested)}."
+                f"{self.train_years}, validation_year {self.validation_year} and test years {tested}."
             )
         return tested
 

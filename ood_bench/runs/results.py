@@ -12,6 +12,7 @@ from ood_bench.analysis.selection import find_rule
 from ood_bench.core.files import atomic
 from ood_bench.runs.folder import FORMAT_VERSION, Record
 from ood_bench.runs.job import Job
+from ood_bench.runs.placement import Placement
 from ood_bench.runs.wandb_keys import metrics_by_domain
 
 OF_PROGRESS = (
@@ -37,6 +38,13 @@ def write_model(job: Job, state: Mapping[str, Tensor], inputs: Mapping[str, Any]
     """The file alone is enough to apply the model. `inputs` says what it takes and how that is prepared."""
     config = job.config
     card = {"network": config.network, "hparams": config.hparams, "classes": job.data["classes"], **inputs}
+    hardware = job.folder.read(job.folder.config_file)["hardware"]
+    card["precision"] = hardware["precision"]
+    if config.hparams["freeze_backbone"]:
+        # Frozen features are computed in bf16 wherever that is allowed, also for a head in fp32.
+        kind = next((kind for kind in ("cpu", "mps") if hardware["device"].endswith(kind)), "cuda")
+        is_bf16 = Placement(kind).precision(config.precision, allows_mixed=True) == "bf16-mixed"
+        card["backbone_precision"] = "bf16-mixed" if is_bf16 else "32-true"
     metadata = {"ood_bench": orjson.dumps({"format_version": FORMAT_VERSION, **card}).decode()}
     tensors = {name: value.cpu().contiguous() for name, value in state.items()}
     with atomic(job.folder.model_file) as staged:

@@ -1,0 +1,117 @@
+"""Applies a finished run to new images, rows or arrays, and writes the predictions as CSV."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ood_bench.analysis.tables import Table, to_csv
+from ood_bench.core.command import Arguments, Parser, command, command_parser
+from ood_bench.core.errors import UserError, match_name
+from ood_bench.core.files import atomic
+from ood_bench.core.hparams import build
+from ood_bench.core.terminal import say
+from ood_bench.runs.layers import parse_mapping
+
+if TYPE_CHECKING:
+    from ood_bench.runs.model import Model
+
+CELLS_PER_WRITE = 2**18
+
+
+def _parser() -> Parser:
+    parser = command_parser("predict", __doc__)
+    add = parser.add_argument
+    add("run", metavar="RUN", help="a run folder, or its model.safetensors")
+    add(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="images, folders or manifests of them; a table; a .npy array",
+    )
+    add("--output", metavar="FILE", help="write here instead of to standard output")
+    add("--device", choices=["cpu", "cuda", "mps"], help="without it: a GPU if there is one")
+    add("--hparams", help='how to read the table, if not as in training: \'{"decimal": ","}\'')
+    return parser
+
+
+def _images(paths: Sequence[Path]) -> list[Path]:
+    from ood_bench.datasets.manifest import listed_files
+    from ood_bench.datasets.table_files import TABLE_ENDINGS
+    from ood_bench.datasets.table_reader import TableReader
+    from ood_bench.runs.model import image_files
+
+    files = []
+    for path in paths:
+        is_manifest = path.suffix.lower() in TABLE_ENDINGS and path.is_file()
+        files += listed_files(TableReader.of_file(path, "path"), path) if is_manifest else image_files([path])
+    return files
+
+
+def _read(model: "Model", paths: Sequence[Path]) -> tuple[Any, str, Sequence[Any]]:
+    """The model's inputs, the name of the column that identifies them, and its values."""
+    import numpy as np
+
+    if model.takes_images:
+        files = _images(paths)
+        return files, "path", [str(file).encode(errors="backslashreplace").decode() for file in files]
+    if len(paths) > 1:
+        raise UserError("This model takes one table or array at a time.")
+    if model.encoder is not None:
+        table = model.read_table(paths[0])
+        return table, "row", table.row_numbers.tolist()
+    try:
+        with paths[0].open("rb") as stream:
+            values = np.lib.format.read_array(stream, allow_pickle=False)
+    except ValueError:
+        raise UserError(f"This model takes numbers saved by numpy.save, which {paths[0]} is not.") from None
+    return values, "index", range(len(np.atleast_1d(values)))
+
+
+def _as_csv(model: "Model", logits: Any, key: str, names: Sequence[Any]) -> Iterator[str]:
+    header = [key, "prediction", *(f"p({name})" for name in model.classes)]
+    size = max(1, CELLS_PER_WRITE // len(header))
+    for start in range(0, len(names), size):
+        part = logits[start : start + size]
+        shares = model.task.class_probabilities(part)[:, : len(model.classes)].round(decimals=6).tolist()
+        columns = zip(names[start : start + size], model.decide(part).tolist(), shares, strict=True)
+        text = to_csv(
+            [Table("", header, [(name, prediction, *share) for name, prediction, share in columns])]
+        )
+        yield text.partition("\n")[2] if start else text
+
+
+@command
+def main(arguments: Arguments) -> None:
+    options = _parser().parse_args(arguments)
+    paths = [Path(each).expanduser() for each in options.inputs]
+    output = Path(options.output).expanduser() if options.output else None
+    if output and output.is_dir():
+        raise UserError(f"--output needs a file name, but {output} is a folder.")
+    if output and output.resolve() in [path.resolve() for path in (*paths, Path(options.run).expanduser())]:
+        raise UserError(f"--output would overwrite the input {output}.")
+
+    # Only now, so that help doesn't wait for torch.
+    from ood_bench.runs.model import load_model
+
+    model = load_model(options.run, options.device)
+    if options.hparams:
+        if model.encoder is None:
+            raise UserError("--hparams says how to read a table, and this model takes none.")
+        reading = asdict(model.encoder.reading)
+        for name, value in parse_mapping(options.hparams, "--hparams").items():
+            reading[match_name("hyperparameter", name, reading)] = value
+        model.encoder.reading = build(type(model.encoder.reading), reading)
+    inputs, key, names = _read(model, paths)
+    parts = _as_csv(model, model.logits(inputs), key, names)
+    if output is None:
+        sys.stdout.writelines(parts)
+        return
+    with atomic(output) as staged, staged.open("w", encoding="utf-8") as stream:
+        stream.writelines(parts)
+    say(f"Wrote {output}")
+
+
+if __name__ == "__main__":
+    main()
