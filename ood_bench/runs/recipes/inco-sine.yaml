@@ -1,5 +1,6 @@
 description: The InCo paper's sine regression, with the settings of PAIR's authors
 network: mlp
+# A tenth of their steps and of their warm-up.
 steps: 10000
 checkpoint_freq: 1000
 holdout_fraction: 0
