@@ -15,7 +15,7 @@ import pyarrow.csv
 from PIL import Image
 
 TABLE = ["--dataset", "Table", "--target", "label", "--env_column", "site", "--algorithm", "InCo"]
-FOLDER = ["--dataset", "Folder", "--network", "test_resnet", "--steps", "10"]
+FOLDER = ["--dataset", "Folder", "--network", "test_resnet", "--steps", "10", "--precision", "32"]
 FOLDER += ["--hparams", '{"pretrained": false, "image_size": 16}']
 
 
