@@ -1,0 +1,143 @@
+"""The InCo paper's two-bit tables and figures."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ood_bench.datasets.two_bit import FLIP_OF_DOMAIN
+from ood_bench.papers import two_bit
+from ood_bench.papers.experiment import Cell, Experiment, Result
+from ood_bench.papers.two_bit import EXACT_EXPONENTS, NOISES, Weights, exact_path, on_grid, strength
+
+Solver = Callable[[], Weights]
+Panel = tuple[str, bool]
+"""A method, and whether it trains with noise."""
+
+METHODS = ("Oracle", "ERM", "IRMv1", "VREx", "InCo")
+NOTES = (
+    "Exact population values, with no sampling or training. A loss is half the mean squared error.",
+    "The paper searches a grid of step 0.001, which few zeros of a penalty lie on. The origin does, "
+    "so it can win once λ is large. The true limit is the optimum off the grid, at λ = 2³⁶.",
+    "For noisy VREx the authors drop the risk at λ = ∞, and the origin wins a tie.",
+)
+INVARIANT_BELOW = 0.01
+OUTPUTS = {"g(1, 1)": (1, 1), "g(1, −1)": (1, -1), "g(−1, 1)": (-1, 1), "g(−1, −1)": (-1, -1)}
+WEIGHTS = {"w1": (1, 0), "w2": (0, 1)}
+IRM_AND_INCO = (("IRMv1", False), ("InCo", False), ("IRMv1", True), ("InCo", True))
+
+
+def _solvers(method: str, noisy: bool, row: str) -> dict[str, Solver]:
+    solvers: dict[str, Solver] = {row: partial(on_grid, method, noisy)}
+    if method in two_bit.PENALTIES:
+        solvers[f"{row}, true limit"] = lambda: exact_path(method, noisy)[-1]
+    return solvers
+
+
+def _weight_cells(row: str, solve: Solver) -> list[Cell]:
+    return [Cell(row, name, (), lambda index=index: solve()[index]) for index, name in enumerate(WEIGHTS)]
+
+
+def _loss_cells(solvers: dict[str, Solver], noise: tuple[float, float] = (0, 0)) -> list[Cell]:
+    def loss(solve: Solver, domain: int) -> float:
+        return two_bit.losses(solve(), noise)[domain]
+
+    cells = []
+    for row, solve in solvers.items():
+        flips = enumerate(FLIP_OF_DOMAIN.values())
+        cells += [Cell(row, f"β = {flip}", (), partial(loss, solve, domain)) for domain, flip in flips]
+        cells += _weight_cells(row, solve)
+    return cells
+
+
+def _name(method: str, noisy: bool) -> str:
+    return f"{method}, {'noisy' if noisy else 'clean'} training"
+
+
+def inco_table_1() -> Experiment:
+    panels = [(method, noisy) for noisy in (False, True) for method in METHODS]
+    cells = [cell for panel in panels for cell in _loss_cells(_solvers(*panel, _name(*panel)))]
+    return Experiment(cells, NOTES, digits=4)
+
+
+def inco_table_4() -> Experiment:
+    solvers = _solvers("Oracle", True, "Oracle")
+    for method, exponent in (("IGA", 7), ("Fishr", 4), ("IB-ERM", None)):
+        solvers |= _solvers(method, True, method)
+        if exponent:
+            solvers[f"{method}, λ = {2**exponent}"] = partial(on_grid, method, True, strength(exponent))
+    return Experiment(_loss_cells(solvers), NOTES, digits=4)
+
+
+def inco_table_5() -> Experiment:
+    cells = [
+        cell
+        for noise in NOISES
+        for method in METHODS
+        for cell in _loss_cells(_solvers(method, True, f"{method}, test noise N{noise}"), noise)
+    ]
+    return Experiment(cells, NOTES, digits=4)
+
+
+def _grid_path(method: str, noisy: bool) -> dict[int, Weights]:
+    exponents = range(-1, 61 if method == "VREx" else 28)
+    return {exponent: on_grid(method, noisy, strength(exponent)) for exponent in exponents}
+
+
+def _invariant_from(panel: Panel) -> float | None:
+    path = _grid_path(*panel)
+    spurious = [exponent for exponent, (_, second) in path.items() if second >= INVARIANT_BELOW]
+    return None if spurious[-1] == max(path) else spurious[-1] + 1
+
+
+def _path_figure(panels: Sequence[Panel], curves: dict[str, tuple[int, int]]) -> Experiment:
+    def draw(figure: Figure, results: Sequence[Result]) -> None:
+        figure.set_size_inches(12, 3.2)
+        for axes, panel in zip(figure.subplots(1, len(panels), sharey=True), panels, strict=True):
+            path = _grid_path(*panel)
+            for label, inputs in curves.items():
+                (line,) = axes.plot(list(path), np.dot(list(path.values()), inputs), label=label)
+                axes.plot(EXACT_EXPONENTS, np.dot(exact_path(*panel), inputs), ":", color=line.get_color())
+            axes.set(title=_name(*panel), xlabel="log₂ λ")
+        handles, labels = figure.axes[0].get_legend_handles_labels()
+        figure.legend(handles, labels, loc="outside right center", title="solid: the grid\ndotted: exact")
+
+    cells = []
+    for panel in panels:
+        cells += [cell for each in _solvers(*panel, _name(*panel)).items() for cell in _weight_cells(*each)]
+        cells.append(Cell(_name(*panel), "log2 λ from which w2 < 0.01", (), partial(_invariant_from, panel)))
+    return Experiment(cells, NOTES, digits=3, draw=draw)
+
+
+def inco_figure_2() -> Experiment:
+    return _path_figure(IRM_AND_INCO, OUTPUTS)
+
+
+def inco_figure_6() -> Experiment:
+    return _path_figure([(method, True) for method in ("VREx", "IGA", "IB-ERM", "Fishr")], OUTPUTS)
+
+
+def inco_figure_7() -> Experiment:
+    return _path_figure(IRM_AND_INCO, WEIGHTS)
+
+
+def inco_figure_3() -> Experiment:
+    zeros = {f"IRMv1, f{k + 1}": partial(lambda k: two_bit.zeros_of_irm()[k], k) for k in range(4)}
+    limits = {each: partial(lambda name: exact_path(name, False)[-1], each) for each in ("VREx", "InCo")}
+
+    def draw(figure: Figure, results: Sequence[Result]) -> None:
+        figure.set_size_inches(8, 3.2)
+        flips = list(FLIP_OF_DOMAIN.values())
+        for axes, solvers in zip(figure.subplots(1, 2, sharey=True), (zeros, limits), strict=True):
+            for (label, solve), style in zip(solvers.items(), ("-", "--", "-", "-"), strict=False):
+                losses = two_bit.losses(solve())
+                # The loss is linear in β.
+                axes.plot([0, 1], np.polyval(np.polyfit(flips, losses, 1), [0, 1]), style, label=label)
+                axes.plot(flips[:2], losses[:2], "o", color=axes.lines[-1].get_color())
+            axes.set(xlabel="β (dots: the training environments)")
+            axes.legend(fontsize="small")
+        figure.axes[0].set_ylabel("loss")
+
+    notes = [NOTES[0], "f1 to f4 are the zeros of IRMv1's penalty, found numerically, without noise."]
+    return Experiment(_loss_cells({**zeros, **limits}), notes, digits=4, draw=draw)
