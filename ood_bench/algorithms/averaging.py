@@ -27,8 +27,8 @@ class RunningAverage(nn.Module):
         self.start, self.count = start, 0
 
     def update(self, live: Network, steps_done: int) -> None:
-        self.count = self.count + 1 if steps_done > self.start else 1
-        torch._foreach_lerp_(_floats(self.network), _floats(live), 1 / self.count)
+        self.count += steps_done > self.start
+        torch._foreach_lerp_(_floats(self.network), _floats(live), 1 / max(self.count, 1))
 
     def finish(self) -> None:
         """Called after the last update."""

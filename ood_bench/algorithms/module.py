@@ -79,7 +79,7 @@ class Algorithm(LightningModule):
 
     def gather(self, batch: Batch, values: Tensor) -> Tensor:
         """From this rank's `[replica, environment × example, ...]`."""
-        return batch.shard.gather(values.unflatten(1, (batch.labels.shape[1], -1)), 2)
+        return batch.shard.gather(values.unflatten(1, (batch.labels.shape[1], -1)), 2, batch.labels.shape[2])
 
     def exact(self, values: Tensor) -> Tensor:
         """In the weights' precision, whatever autocast gave."""

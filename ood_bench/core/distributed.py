@@ -32,14 +32,19 @@ class Shard:
         return -(-length // self.world_size) * self.world_size
 
     def take(self, whole: Tensor, dim: int) -> Tensor:
-        return whole if self.world_size == 1 else whole.chunk(self.world_size, dim)[self.rank]
+        """Parts are of equal length: past the end, the last entry is repeated."""
+        if self.world_size == 1:
+            return whole
+        share = self.padded(whole.shape[dim]) // self.world_size
+        positions = torch.arange(self.rank * share, (self.rank + 1) * share, device=whole.device)
+        return whole.index_select(dim, positions.clamp(max=whole.shape[dim] - 1))
 
     def sum(self, tensor: Tensor) -> Tensor:
         return tensor if self.world_size == 1 else _SumOverRanks.apply(tensor)
 
-    def gather(self, part: Tensor, dim: int) -> Tensor:
+    def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
         """The inverse of `take`, differentiable any number of times."""
         if self.world_size == 1:
             return part
-        blank = torch.zeros_like(part)
-        return self.sum(torch.cat([part if r == self.rank else blank for r in range(self.world_size)], dim))
+        parts = [part if rank == self.rank else torch.zeros_like(part) for rank in range(self.world_size)]
+        return self.sum(torch.cat(parts, dim).narrow(dim, 0, length))

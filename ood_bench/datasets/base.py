@@ -71,6 +71,10 @@ class Dataset(ABC):
     def further_sets(self, test_envs: Sequence[str]) -> list[FurtherSet]:
         return []
 
+    def row_sources(self) -> Sequence[str | int]:
+        """Where each row came from, if that can be said: its file, or its line."""
+        return ()
+
     def root(self) -> Path:
         """The folder with the dataset's files, fetched or unpacked if need be."""
         return self.data_dir if self.origin is None else self.origin.locate(self.data_dir)
@@ -106,7 +110,7 @@ class Dataset(ABC):
                 f"--noise takes one non-negative level for each of {', '.join(names)}, "
                 f"or one for all; got {given}."
             )
-        of_test = levels[names.index(test_envs[0])]
+        of_test = levels[names.index(test_envs[0])] if test_envs else 0.0
         return levels + [
             of_test if each.noise is None else each.noise for each in self.further_sets(test_envs)
         ]

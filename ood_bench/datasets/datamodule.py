@@ -76,7 +76,7 @@ class EnvironmentDataModule(LightningDataModule):
 
     def _training_batches(self) -> Iterator[Batch]:
         environments = [trial.environments() for trial in self.trials]
-        sampler = Sampler(environments, self.loading.batch_size, self.seeds, self.shard)
+        sampler = Sampler(environments, self.loading.batch_size, self.seeds)
         sizes = torch.tensor(
             [[len(rows) for rows, _ in replica] for replica in environments], dtype=torch.float64
         )
@@ -134,11 +134,13 @@ class EnvironmentDataModule(LightningDataModule):
 
     def _evaluation_batch(self, table: Tensor, of_training_domains: bool) -> EvaluationBatch:
         replicas = list(zip(self.trials, table.clamp(min=0), strict=True))
-        first, loading = self.trials[0], self.loading
-        if isinstance(first.inputs, ImageInputs) and of_training_domains and loading.augment_validation:
-            inputs = _stack([trial.inputs.fixed(rows, loading.data_augmentation) for trial, rows in replicas])  # type: ignore[call-arg]
-        else:
-            inputs = _stack([trial.inputs.fixed(rows) for trial, rows in replicas])
+        first, augments = self.trials[0], of_training_domains and self.loading.augment_validation
+        inputs = _stack(
+            [
+                (trial.inputs.fixed_and_augmented if augments else trial.inputs.fixed)(rows)
+                for trial, rows in replicas
+            ]
+        )
         labels = _stack([trial.labels[rows] for trial, rows in replicas])
         weights = _stack([trial.weights[rows] for trial, rows in replicas]) * (table >= 0)
         cells = _stack([trial.cells(rows) for trial, rows in replicas])

@@ -104,6 +104,9 @@ class ImageDataset(Dataset):
     def fingerprint(self) -> str:
         return self._fingerprint
 
+    def row_sources(self) -> list[str]:
+        return [str(example.file) for example in self.examples]
+
     def load(self, trial_seed: int, test_envs: Sequence[str]) -> Source:
         def codes(attribute: str, names: Sequence[str]) -> torch.Tensor:
             code_of = {name: code for code, name in enumerate(names)}

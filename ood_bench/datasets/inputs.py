@@ -20,14 +20,20 @@ class Inputs(ABC):
     so that they don't depend on the number of ranks."""
 
     shape: tuple[int, ...]
-    varies: bool
-    """Whether a row looks different each time that training draws it."""
+    augment = False
+    top_up: Tensor | None = None
+    """For each row, the level of fresh Gaussian noise that training adds on top of the dataset's own."""
 
     def __init__(self, domain: Tensor, noise: Noise, trial_seed: int) -> None:
         self.domain, self.noise, self.trial_seed = domain, noise, trial_seed
         self.levels = noise.level_of(domain)
         self.has_fresh_noise = noise.fresh and any(noise.levels)
         self.device = CPU
+
+    @property
+    def varies(self) -> bool:
+        """Whether a row looks different each time that training draws it."""
+        return self.augment or self.has_fresh_noise or self.top_up is not None
 
     @abstractmethod
     def to(self, device: torch.device) -> None: ...
@@ -36,22 +42,37 @@ class Inputs(ABC):
     def fixed(self, rows: Tensor) -> Tensor:
         """The one view of these rows that evaluation and partitioning see."""
 
-    @abstractmethod
     def drawn(self, rows: Tensor, key: tuple[int, int], shard: Shard) -> Tensor:
         """This rank's part of the training batch `rows`, `[environment, example]`, for a seed and step."""
+        inputs = self._drawn(rows, key, shard)
+        additions = [
+            ("noise", self.noise, self.levels if self.has_fresh_noise else None),
+            ("top-up", Noise(()), self.top_up),
+        ]
+        for purpose, noise, levels in additions:
+            if levels is not None:
+                draws = noise.draw((*rows.shape, *self.shape), generator(*key, purpose, device=self.device))
+                inputs = add_scaled(
+                    inputs, shard.take(draws, 1), send(levels[shard.take(rows, 1)], self.device)
+                )
+        return inputs
+
+    @abstractmethod
+    def _drawn(self, rows: Tensor, key: tuple[int, int], shard: Shard) -> Tensor:
+        """The same, before fresh noise."""
+
+    def fixed_and_augmented(self, rows: Tensor) -> Tensor:
+        """As `fixed`, with one augmentation per row where there is any."""
+        return self.fixed(rows)
 
     def prefetch(self, rows: Tensor) -> None:  # noqa: B027
         """A hint that these rows come next."""
-
-    def _add_fresh_noise(self, inputs: Tensor, rows: Tensor, key: tuple[int, int], shard: Shard) -> Tensor:
-        draws = self.noise.draw((*rows.shape, *self.shape), generator(*key, "noise", device=self.device))
-        return add_scaled(inputs, shard.take(draws, 1), send(self.levels[shard.take(rows, 1)], self.device))
 
 
 class TensorInputs(Inputs):
     def __init__(self, values: Tensor, domain: Tensor, noise: Noise, trial_seed: int) -> None:
         super().__init__(domain, noise, trial_seed)
-        self.shape, self.varies = tuple(values.shape[1:]), self.has_fresh_noise
+        self.shape = tuple(values.shape[1:])
         self.noisy = values.clone() if any(noise.levels) else values
         for index, level in enumerate(noise.levels):
             if level:
@@ -70,10 +91,9 @@ class TensorInputs(Inputs):
     def fixed(self, rows: Tensor) -> Tensor:
         return self.noisy.index_select(0, send(rows, self.device))
 
-    def drawn(self, rows: Tensor, key: tuple[int, int], shard: Shard) -> Tensor:
+    def _drawn(self, rows: Tensor, key: tuple[int, int], shard: Shard) -> Tensor:
         local = shard.take(rows, 1)
-        inputs = self.base.index_select(0, send(local.flatten(), self.device)).unflatten(0, local.shape)
-        return self._add_fresh_noise(inputs, rows, key, shard) if self.has_fresh_noise else inputs
+        return self.base.index_select(0, send(local.flatten(), self.device)).unflatten(0, local.shape)
 
 
 class ImageInputs(Inputs):
@@ -89,7 +109,7 @@ class ImageInputs(Inputs):
     ) -> None:
         super().__init__(domain, noise, trial_seed)
         self.store, self.centre_share, self.augment = store, centre_share, augment
-        self.shape, self.varies = (3, size, size), augment or self.has_fresh_noise
+        self.shape = (3, size, size)
         self.render_for_training: Callable[[Tensor, Tensor, int], Tensor] = render
 
     def to(self, device: torch.device) -> None:
@@ -99,18 +119,20 @@ class ImageInputs(Inputs):
     def prefetch(self, rows: Tensor) -> None:
         self.store.prefetch(rows)
 
-    def fixed(self, rows: Tensor, augmented: bool = False) -> Tensor:
-        if augmented:
-            draws = [
-                torch.rand(N_DRAWS, generator=generator(self.trial_seed, "view", row))
-                for row in rows.tolist()
-            ]
-            parameters = random_parameters(self.store.sizes[rows], torch.stack(draws))
-        else:
-            parameters = plain_parameters(self.store.sizes[rows], self.centre_share)
+    def fixed(self, rows: Tensor) -> Tensor:
+        parameters = plain_parameters(self.store.sizes[rows], self.centre_share)
         return self._add_fixed_noise(self._render(render, rows, parameters), rows)
 
-    def drawn(self, rows: Tensor, key: tuple[int, int], shard: Shard) -> Tensor:
+    def fixed_and_augmented(self, rows: Tensor) -> Tensor:
+        if not self.augment:
+            return self.fixed(rows)
+        draws = [
+            torch.rand(N_DRAWS, generator=generator(self.trial_seed, "view", row)) for row in rows.tolist()
+        ]
+        parameters = random_parameters(self.store.sizes[rows], torch.stack(draws))
+        return self._add_fixed_noise(self._render(render, rows, parameters), rows)
+
+    def _drawn(self, rows: Tensor, key: tuple[int, int], shard: Shard) -> Tensor:
         local = shard.take(rows, 1)
         flat = local.flatten()
         if self.augment:
@@ -119,9 +141,9 @@ class ImageInputs(Inputs):
         else:
             parameters = plain_parameters(self.store.sizes[flat], self.centre_share)
         images = self._render(self.render_for_training, flat, parameters)
-        if self.has_fresh_noise:
-            return self._add_fresh_noise(images.unflatten(0, local.shape), rows, key, shard)
-        return self._add_fixed_noise(images, flat).unflatten(0, local.shape)
+        return (images if self.has_fresh_noise else self._add_fixed_noise(images, flat)).unflatten(
+            0, local.shape
+        )
 
     def _render(
         self, how: Callable[[Tensor, Tensor, int], Tensor], rows: Tensor, parameters: Tensor

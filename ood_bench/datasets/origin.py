@@ -20,8 +20,8 @@ SECONDS_OF_SILENCE = 30
 @dataclass(frozen=True)
 class Download:
     url: str
-    checksum: str
-    """`sha256:...` or `md5:...`"""
+    checksum: str | None
+    """`sha256:...` or `md5:...`. None only where `convert` checks the files inside."""
     name: str
 
     @classmethod

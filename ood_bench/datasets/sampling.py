@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 from ood_bench.core.devices import generator
-from ood_bench.core.distributed import Shard
 
 
 def balancing_weights(strata: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def balancing_weights(strata: Tensor) -> Tensor:
 class Sampler:
     """Gives `[replica, environment, example]` rows, and weights that sum to 1 in each environment.
 
-    A weight of 0 marks padding: of small environments in a full batch, or to fill the last rank.
+    In a full batch, small environments are padded with rows of weight 0.
     """
 
     def __init__(
@@ -26,43 +26,27 @@ class Sampler:
         environments: Sequence[Sequence[tuple[Tensor, Tensor]]],
         batch_size: int | None,
         seeds: Sequence[int],
-        shard: Shard,
     ) -> None:
         """`environments[replica][environment]` is its rows and their relative probabilities."""
         self.batch_size, self.seeds = batch_size, seeds
-        longest = max(len(rows) for replica in environments for rows, _ in replica)
-        self.width = shard.padded(batch_size or longest)
-        length = longest if batch_size else self.width
-        self.rows = torch.stack(
-            [
-                torch.stack(
-                    [F.pad(rows, (0, length - len(rows)), value=int(rows[-1])) for rows, _ in replica]
-                )
-                for replica in environments
-            ]
-        )
-        probabilities = torch.stack(
-            [
-                torch.stack([F.pad(odds / odds.sum(), (0, length - len(odds))) for _, odds in replica])
-                for replica in environments
-            ]
+        pairs = [pair for replica in environments for pair in replica]
+        longest, shape = max(len(rows) for rows, _ in pairs), (len(environments), len(environments[0]))
+        padded = [F.pad(rows, (0, longest - len(rows)), value=int(rows[-1])) for rows, _ in pairs]
+        self.rows = torch.stack(padded).unflatten(0, shape)
+        probabilities = pad_sequence([odds / odds.sum() for _, odds in pairs], batch_first=True).unflatten(
+            0, shape
         )
         if batch_size is None:
             self.weights = probabilities
         else:
-            self.cumulative = probabilities.cumsum(2)
-            self.cumulative /= self.cumulative[..., -1:].clone()
-            is_real = torch.arange(self.width) < batch_size
-            self.weights = (is_real.double() / batch_size).expand(*self.rows.shape[:2], -1)
+            self.weights = probabilities.new_full((*shape, batch_size), 1 / batch_size)
+            cumulative = probabilities.cumsum(2)
+            self.cumulative = cumulative / cumulative[..., -1:]
 
     def __call__(self, step: int) -> Tensor:
         """Draws with replacement, as DomainBed does; without a batch size, every row once."""
         if self.batch_size is None:
             return self.rows
-        shape = (self.rows.shape[1], self.batch_size)
-        draws = [
-            torch.rand(shape, dtype=torch.float64, generator=generator(seed, step, "rows"))
-            for seed in self.seeds
-        ]
-        positions = torch.searchsorted(self.cumulative, torch.stack(draws), right=True)
-        return self.rows.gather(2, F.pad(positions, (0, self.width - self.batch_size)))
+        keyed = (generator(seed, step, "rows") for seed in self.seeds)
+        draws = [torch.rand(self.weights.shape[1:], dtype=torch.float64, generator=each) for each in keyed]
+        return self.rows.gather(2, torch.searchsorted(self.cumulative, torch.stack(draws), right=True))

@@ -41,6 +41,7 @@ class Content(NamedTuple):
     labels: Coded
     domain: Coded
     group: Coded | None
+    row_numbers: np.ndarray
 
 
 def _coded(values: Any, kind: str) -> Coded:
@@ -160,7 +161,7 @@ class Table(UsersOwn, Reading):
         by_kind = ([name for name in kinds if kinds[name] == kind] for kind in dict.fromkeys(kinds.values()))
         inputs = "; ".join(f"{some(names)} ({kinds[names[0]]})" for names in by_kind)
         say(f"{len(table):,} rows. Target: {target} ({task}). Inputs: {inputs}")
-        return Content(features, kinds, labels, domain, group)
+        return Content(features, kinds, labels, domain, group, table.row_numbers)
 
     @cached_property
     def content(self) -> Content:
@@ -177,8 +178,11 @@ class Table(UsersOwn, Reading):
     def fingerprint(self) -> str:
         return fingerprint_files([self.data_dir])
 
+    def row_sources(self) -> list[int]:
+        return self.content.row_numbers.tolist()
+
     def load(self, trial_seed: int, test_envs: Sequence[str]) -> Source:
-        features, kinds, labels, domain, group = self.content
+        features, kinds, labels, domain, group, _ = self.content
         self.tell_untrained_classes(labels.values, domain.values, test_envs)
         encoder = Encoder([Column(*each) for each in kinds.items()], build(Reading, asdict(self)))
         encoder.min_width = max(

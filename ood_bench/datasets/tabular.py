@@ -70,7 +70,7 @@ Year = Annotated[int, Field(ge=min(SHA256_OF_YEAR), le=max(SHA256_OF_YEAR))]
 
 def _from_uci(path: str) -> Download:
     """The checksum of the zip is unknown, so `_unpack_checked` checks the files in it."""
-    return Download(f"{UCI}/{path}", None, Path(path).name)  # type: ignore[arg-type]
+    return Download(f"{UCI}/{path}", None, Path(path).name)
 
 
 def _unpack_checked(checksums: Mapping[str, str], files: Sequence[Path], folder: Path) -> None:

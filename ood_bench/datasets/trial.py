@@ -43,6 +43,16 @@ class Trial:
             torch.ones(len(self.labels)).double() if source.weights is None else source.weights.double()
         )
 
+        self._strata = {
+            "none": None,
+            "class": self.labels if self.class_names else None,
+            "group": self.group,
+        }[loading.balance]
+        if self._strata is None and loading.balance != "none":
+            raise UserError(
+                f"balance = {loading.balance!r}, but this dataset has no {loading.balance} labels."
+            )
+
         is_split = [role in ("train", "test") for role in self.roles]
         if source.held_out is None:
             self.held_out = draw_held_out(self.domain, is_split, holdout_fraction, trial_seed)
@@ -90,6 +100,14 @@ class Trial:
         self.column_mask = mask
         self.inputs.scale(mask)
 
+    def project(self, centre: Tensor, matrix: Tensor) -> None:
+        """Notes that the inputs have become `(inputs - centre) @ matrix`."""
+        self.preprocessing["projection"] = {"centre": centre.tolist(), "matrix": matrix.tolist()}
+        if (inspect := self._inspect) is not None:
+            self._inspect = lambda weight, bias: inspect(
+                matrix @ weight.float(), bias - centre @ matrix @ weight.float()
+            )
+
     def inspect_linear(self, weight: Tensor, bias: Tensor) -> dict[str, float]:
         return {} if self._inspect is None else self._inspect(weight, bias)
 
@@ -99,11 +117,7 @@ class Trial:
 
     def environments(self) -> list[tuple[Tensor, Tensor]]:
         """The rows of each environment, and their relative probabilities."""
-        strata = {"none": None, "class": self.labels if self.task.n_classes else None, "group": self.group}
-        if (stratum := strata[self.loading.balance]) is None and self.loading.balance != "none":
-            raise UserError(
-                f"balance = {self.loading.balance!r}, but this dataset has no {self.loading.balance} labels."
-            )
+        stratum = self._strata
         parts = [
             self.training_rows[self.environment == index] for index in range(len(self.environment_names))
         ]

@@ -47,8 +47,9 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(values[:, -1:] * (not xavier)) if bias else None
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self.weight.shape[2] == 1:
+        if self.weight.shape[2] == 1 and not inputs.requires_grad:
             # As a row vector, the single output takes a several times faster kernel.
+            # The inputs' gradient would come out transposed, which costs more than that saves.
             products = torch.bmm(self.weight.view(len(inputs), 1, -1), inputs.mT).mT
             return products if self.bias is None else products + self.bias
         return inputs @ self.weight if self.bias is None else torch.baddbmm(self.bias, inputs, self.weight)

@@ -10,6 +10,7 @@ from ood_bench.algorithms.module import Algorithm, build_algorithm
 from ood_bench.core.errors import UserError
 from ood_bench.core.hparams import build
 from ood_bench.datasets.datamodule import EnvironmentDataModule
+from ood_bench.datasets.levelling import level_noise
 from ood_bench.datasets.loading import Loading
 from ood_bench.datasets.trial import Trial
 from ood_bench.networks.base import STACKABLE
@@ -17,7 +18,7 @@ from ood_bench.runs.job import Job
 from ood_bench.runs.partitioning import extractor_for, find_partition
 from ood_bench.runs.placement import Placement
 from ood_bench.runs.request import Hardware, Request
-from ood_bench.runs.resolve import resolve
+from ood_bench.runs.resolve import forget_datasets, resolve
 
 _request_of: WeakKeyDictionary[EnvironmentDataModule, Request] = WeakKeyDictionary()
 
@@ -38,6 +39,8 @@ def prepare_trial(
     if config.hparams["freeze_backbone"] and config.network not in STACKABLE:
         extractor = extractor_for(config.network, config, placement)
         trial.replace_inputs(extractor.of_domains(trial, range(len(trial.roles))))
+    if trial.loading.levelling:
+        level_noise(trial)
     if config.partition is None:
         return trial, None
     if resumes and job.folder.partition_file.exists():
@@ -69,6 +72,7 @@ def datamodule_of(jobs: Sequence[Job], trials: Sequence[Trial]) -> EnvironmentDa
 
 def create_datamodule(dataset: str, n_seeds: int = 1, **options: Any) -> EnvironmentDataModule:
     """A LightningDataModule. `options` are the flags of `train`, such as `noise` and `hparams`."""
+    forget_datasets()
     request = Request.parse({"dataset": dataset, **options})
     jobs = [Job.of(each) for each in seeded_requests(request, n_seeds)]
     data = datamodule_of(jobs, [prepare_trial(job, Placement.of(Hardware()).alone())[0] for job in jobs])

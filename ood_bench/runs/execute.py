@@ -7,13 +7,16 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from ood_bench.algorithms.module import Algorithm, build_algorithm
+from ood_bench.analysis.selection import find_rule
 from ood_bench.core.errors import UserError
 from ood_bench.core.terminal import Progress, say
 from ood_bench.datasets.augmentation import render
 from ood_bench.datasets.datamodule import EnvironmentDataModule
 from ood_bench.datasets.inputs import ImageInputs
+from ood_bench.datasets.trial import Trial
 from ood_bench.networks.base import STACKABLE
 from ood_bench.runs.assemble import datamodule_of, prepare_trial
+from ood_bench.runs.config import RunConfig
 from ood_bench.runs.job import Job
 from ood_bench.runs.placement import Placement
 from ood_bench.runs.progress import TrainingProgress
@@ -35,6 +38,20 @@ def _signal_handlers_restored() -> Iterator[None]:
         for number, handler in before.items():
             if signal.getsignal(number) is not handler:
                 signal.signal(number, handler)
+
+
+def _check_selectable(trial: Trial, config: RunConfig) -> None:
+    rule = find_rule(config.selection)
+    rows = trial.validation_rows
+    if rule.criterion == "oracle_score":
+        rows = (trial.held_out & ~trial.in_training_domain).nonzero()
+    needs_rows = config.hparams["average"] == "swad" or not (
+        rule.last_step_only or rule.criterion == "test_score"
+    )
+    if needs_rows and not len(rows):
+        raise UserError(
+            f"No rows are held out for {rule.description}. Raise --holdout_fraction, or use --selection last."
+        )
 
 
 def _compile_if_it_pays(module: Algorithm, data: EnvironmentDataModule, placement: Placement) -> None:
@@ -67,6 +84,8 @@ def _introduce(jobs: Sequence[Job], module: Algorithm, placement: Placement, pre
 def _train(jobs: Sequence[Job], placement: Placement, tracking: Tracking) -> None:
     config, hparams = jobs[0].config, jobs[0].config.hparams
     trials, partitions = zip(*(prepare_trial(job, placement, resumes=True) for job in jobs), strict=True)
+    for trial in trials:
+        _check_selectable(trial, config)
     data = datamodule_of(jobs, trials)
     module = build_algorithm(config.algorithm, data, config.network, hparams)
     syncs_norm = (

@@ -52,7 +52,10 @@ def parse_flags(
         parser.add_argument(
             f"--{name}", default=SUPPRESS, help=(field.description or "").replace("%", "%%"), **form
         )
-    flags = {key: value for key, value in parser.parse_args(arguments).as_dict().items() if value is not None}
+    for name in (name for group in groups for name in group.positional):
+        parser.add_argument(name.upper(), nargs="?", default=SUPPRESS, help=f"The same as --{name}.")
+    parsed = parser.parse_args(arguments).as_dict()
+    flags = {key.lower(): value for key, value in parsed.items() if value not in (None, SUPPRESS)}
     from_file = read_layer(Path(flags.pop("config"))) if "config" in flags else {}
     if "format_version" in from_file:
         from_file = request_values(from_file)

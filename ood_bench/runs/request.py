@@ -1,7 +1,7 @@
 """A run as the user asks for it. Checking one is quick, because it doesn't load torch."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -45,6 +45,9 @@ class Options(BaseModel):
 
     model_config = ConfigDict(use_attribute_docstrings=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
+    positional: ClassVar[tuple[str, ...]] = ()
+    """Fields that may also be given, in this order, without their flag."""
+
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Keys match in any letter case; a wrong one is an error."""
@@ -64,8 +67,8 @@ class Options(BaseModel):
             raise UserError(f"--{fault['loc'][0]} {fault['input']!r} is not valid: it {reason}.") from None
 
 
-class SharedOptions(Options):
-    """What a single run and a whole sweep can both be told."""
+class DataOptions(Options):
+    """What decides the data, for every command."""
 
     data_dir: str | None = None
     """Holds PACS/, MNIST/ and so on; may be read-only. Default: $OOD_BENCH_DATA, else the user's cache."""
@@ -73,30 +76,35 @@ class SharedOptions(Options):
     """Domains to hold out, by name or index."""
     noise: Several[float] | None = None
     """The noise level (a standard deviation, if Gaussian) of each domain, or one for all."""
-    n_envs: Annotated[int, Field(ge=2)] | None = None
-    """How many environments the partitioner makes. Default: 2."""
     recipe: Several[str] = []
     """Named settings, applied in order, such as quick or strong."""
     hparams: Hparams = {}
     """Hyperparameters as JSON: '{"batch_size": 32, "lr": 5e-5}'. batch_size is per environment."""
-    network: str | None = None
-    """mlp, linear or any timm name."""
-    steps: PositiveInt | None = None
-    """The number of updates."""
-    checkpoint_freq: PositiveInt | None = None
-    """Steps between evaluations."""
     holdout_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share of each domain that is set aside for validation."""
-    selection: str | None = None
-    """The rule that chooses the checkpoint. Default: train_domain, or last where nothing is held out."""
-    precision: Precision = "auto"
-    """As Lightning names it. auto is bf16-mixed for image data where the hardware has it, else 32-true."""
     target: str | None = None
     """For --dataset Table: the column to predict."""
     env_column: str | None = None
     """For --dataset Table: the column that names each row's domain."""
     plugin: Several[str] = []
     """Python files that register your own penalties or datasets."""
+
+
+class SharedOptions(DataOptions):
+    """What a single run and a whole sweep can both be told."""
+
+    n_envs: Annotated[int, Field(ge=2)] | None = None
+    """How many environments the partitioner makes. Default: 2."""
+    network: str | None = None
+    """mlp, linear or any timm name."""
+    steps: PositiveInt | None = None
+    """The number of updates."""
+    checkpoint_freq: PositiveInt | None = None
+    """Steps between evaluations."""
+    selection: str | None = None
+    """The rule that chooses the checkpoint. Default: train_domain, or last where nothing is held out."""
+    precision: Precision = "auto"
+    """As Lightning names it. auto is bf16-mixed for image data where the hardware has it, else 32-true."""
 
 
 class Request(SharedOptions):

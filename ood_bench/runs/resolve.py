@@ -12,7 +12,6 @@ import orjson
 
 from ood_bench.algorithms import ALGORITHMS
 from ood_bench.algorithms.optimisation import Optimisation
-from ood_bench.analysis.selection import find_rule
 from ood_bench.core import hparams as hp
 from ood_bench.core.errors import UserError, match_name
 from ood_bench.core.seeds import seed_hash
@@ -56,6 +55,11 @@ def open_dataset(name: str, data_dir: str | None, hparams: Mapping[str, Any]) ->
 @lru_cache(maxsize=8)
 def _open_dataset(name: str, data_dir: str | None, hparams: bytes) -> Dataset:
     return create_dataset(name, data_dir, orjson.loads(hparams))
+
+
+def forget_datasets() -> None:
+    """For a new command or notebook call: the files may have changed since the last one."""
+    _open_dataset.cache_clear()
 
 
 def _preset(request: Request) -> dict[str, Any]:
@@ -144,11 +148,6 @@ def resolve(request: Request) -> RunConfig:
     validates = bool(preset["holdout_fraction"] or dataset.fixes_validation or dataset.validation_envs())
     is_swad = hparams["average"] == "swad"
     selection = preset.get("selection") or ("train_domain" if validates and not is_swad else "last")
-    rule = find_rule(selection)
-    if not validates and (is_swad or not (rule.last_step_only or rule.criterion == "test_score")):
-        raise UserError(
-            f"{'SWAD' if is_swad else selection} needs held-out rows; set --holdout_fraction above 0."
-        )
     return RunConfig(
         algorithm=request.algorithm,
         dataset=request.dataset,

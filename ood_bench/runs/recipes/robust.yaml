@@ -1,0 +1,3 @@
+description: Noise levelling, on top of any method
+hparams:
+  levelling: true
