@@ -12,6 +12,10 @@ if REAL_DATA:
     os.environ["OOD_BENCH_TEST_DATA"] = REAL_DATA
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slurm", action="store_true", help="also submit jobs to the Slurm that sbatch reaches")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["OOD_BENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))

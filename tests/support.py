@@ -1,13 +1,20 @@
 """Ways to run the commands, and generated data in the real layouts."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
+import pytest
 from PIL import Image
 
+TOY = {"dataset": "Toy", "plugin": str(Path(__file__).with_name("toy_plugin.py"))}
 # A ResNet that trains in milliseconds and needs no download.
 TINY_RESNET = {"network": "test_resnet", "hparams": {"pretrained": False, "image_size": 32, "batch_size": 4}}
 
@@ -28,6 +35,8 @@ def flags(**options):
 
 def run(verb, *words, **options):
     """Runs a command in this process. A user's mistake raises SystemExit."""
+    if resolve := sys.modules.get("ood_bench.runs.resolve"):
+        resolve.forget_datasets()
     import_module(f"ood_bench.{verb}").main([*map(str, words), *flags(**options)])
 
 
@@ -64,3 +73,36 @@ def write_image_tree(root, domains, classes, per_class=8, size=(40, 40)):
                 pixels = random.integers(0, 120, (size[1], size[0], 3))
                 pixels[..., label % 3] += 130
                 Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
+
+
+def comparable_records(folder):
+    """Flat, and without what depends on the clock or the folder."""
+    skipped = ("step_time", "examples_per_second", "args", "hparams", "env_risk")
+    return [
+        {key: value for key, value in record.items() if key not in skipped} | record.get("env_risk", {})
+        for record in read_records(folder)
+    ]
+
+
+class Killed(BaseException):
+    """Ends a run with no chance to save, as SIGKILL would."""
+
+
+@contextmanager
+def stop_at(step, how):
+    """Stops the training inside the block during that step, by a real SIGTERM or as if killed."""
+    from ood_bench.algorithms.module import Algorithm
+
+    def stop(module, *_):
+        if module.steps_done == step:
+            if how == "kill":
+                raise Killed
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with (
+        patch.object(Algorithm, "on_before_backward", stop),
+        patch("ood_bench.runs.resuming.MAX_SHARE_OF_TIME", float("inf")),
+        pytest.raises(Killed if how == "kill" else SystemExit) as stopped,
+    ):
+        yield
+    assert how == "kill" or stopped.value.code == 75

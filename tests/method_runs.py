@@ -1,0 +1,39 @@
+"""Trains every method on the toy data. Under DDP, Lightning runs this script again for each rank."""
+
+import sys
+from pathlib import Path
+
+from support import TINY_RESNET, TOY, train
+
+from ood_bench.algorithms import ALGORITHMS
+from ood_bench.runs.plugins import load_plugins
+
+load_plugins([TOY["plugin"]])
+METHODS = ALGORITHMS.names()
+
+
+def settings(name, **hparams):
+    """The penalty switches on, and the optimiser is reset, in the middle of the run."""
+    return TOY | {
+        "algorithm": name,
+        "selection": "last",
+        "hparams": {"warmup_steps": 3, "dropout": 0.2, **hparams},
+    }
+
+
+def distributed_cases(data_dir):
+    images = {"dataset": "NoisyPACS", "data_dir": data_dir, "algorithm": "InCo", "steps": 3, **TINY_RESNET}
+    cases = {name: settings(name) for name in METHODS} | {
+        "full_batch": settings("InCo", batch_size=None),
+        "fresh_noise": settings("IRM", fresh_noise=True) | {"noise": [0, 0.5, 1, 0]},
+        "partitioned": settings("VREx") | {"partition": "Decorr"},
+        "images": images,
+        "images_with_fixed_noise": images
+        | {"hparams": images["hparams"] | {"fresh_noise": False, "batch_size": 3}},
+    }
+    return {name: case | {"precision": "64"} for name, case in cases.items()}
+
+
+if __name__ == "__main__":
+    for name, case in distributed_cases(sys.argv[2]).items():
+        train(Path(sys.argv[1], name), devices=2, **case)

@@ -1,0 +1,152 @@
+"""Signals, kills, dead ranks and full disks: each ends in recovery or one message."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+from unittest.mock import patch
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import TOY, command_line, comparable_records, stop_at, train
+
+from ood_bench.algorithms.module import Algorithm
+from ood_bench.runs.folder import RunFolder
+
+LONG = TOY | {
+    "algorithm": "GroupDRO",
+    "steps": 600,
+    "checkpoint_freq": 20,
+    "wandb_mode": "disabled",
+    "accelerator": "cpu",
+}
+
+
+def start(folder, **options):
+    """Returns once the run has saved a checkpoint."""
+    line = command_line("train", output_dir=folder, **LONG | options)
+    process = subprocess.Popen(line, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
+    deadline = time.monotonic() + 200
+    while not (folder / "resume.ckpt").exists():
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    return process
+
+
+def assert_same_run(first, second):
+    assert comparable_records(first) == comparable_records(second)
+    torch.testing.assert_close(
+        *(load_file(each / "model.safetensors") for each in (first, second)), rtol=0, atol=0
+    )
+
+
+def test_sigkill_and_a_torn_line_lose_nothing(tmp_path, capsys):
+    process = start(tmp_path / "killed")
+    process.kill()
+    process.communicate()
+    with (tmp_path / "killed/results.jsonl").open("a") as file:
+        file.write('{"step": 9')
+    train(tmp_path / "killed", **LONG)
+    assert "Resuming from step" in capsys.readouterr().err
+    train(tmp_path / "whole", **LONG)
+    assert_same_run(tmp_path / "killed", tmp_path / "whole")
+    assert not (tmp_path / "killed/resume.ckpt").exists()
+
+
+@pytest.mark.parametrize("fault", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "dead"])
+def test_a_stopped_or_dead_rank_ends_the_run_which_then_resumes_on_one_process(fault, tmp_path, capsys):
+    process = start(tmp_path, devices=2)
+    psutil.Process(process.pid).children()[0].send_signal(fault)
+    message = process.communicate(timeout=120)[1]
+    assert process.returncode == 75 if fault == signal.SIGTERM else process.returncode != 0
+    assert "Traceback" not in message
+    assert train(tmp_path, **LONG)
+    assert "Resuming from step" in capsys.readouterr().err
+
+
+def test_two_nodes_under_torchrun_give_the_result_of_one_process(tmp_path):
+    import socket
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = LONG | {"steps": 10, "precision": 64, "partition": "Decorr"}
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    words = command_line("train", output_dir=tmp_path / "two", **options)[1:]
+    nodes = [
+        subprocess.Popen([*launcher, f"--node-rank={rank}", *words], stdout=subprocess.PIPE, text=True)
+        for rank in (0, 1)
+    ]
+    assert ["held-out west" in node.communicate(timeout=200)[0] for node in nodes] == [True, False]
+    train(tmp_path / "one", **options)
+    torch.testing.assert_close(*(load_file(tmp_path / each / "model.safetensors") for each in ("one", "two")))
+
+
+def test_a_full_disk_at_any_write_gives_one_message_and_the_run_then_resumes(tmp_path, capsys):
+    options = TOY | {"algorithm": "Fishr", "n_seeds": 2, "steps": 4, "hparams": {"warmup_steps": 1}}
+    with patch("os.fsync", wraps=os.fsync) as counted:
+        train(tmp_path / "whole", **options)
+    for number in range(counted.call_count):
+        folder, full = tmp_path / str(number), OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        with patch("os.fsync", side_effect=[None] * number + [full]), pytest.raises(SystemExit):
+            train(folder, **options)
+        assert "Error: [Errno 28] No space left" in capsys.readouterr().err
+        assert not list(folder.rglob(".partial-*"))
+        train(folder, **options)
+        for seed in ("seed_0", "seed_1"):
+            assert_same_run(folder / seed, tmp_path / "whole" / seed)
+
+
+def test_running_out_of_memory_gives_one_message(tmp_path, capsys):
+    with (
+        patch.object(Algorithm, "terms", lambda *_: torch.empty(2**60, dtype=torch.uint8)),
+        pytest.raises(SystemExit),
+    ):
+        train(tmp_path, **TOY)
+    assert "out of memory. Use a smaller batch_size" in capsys.readouterr().err
+
+
+def test_a_damaged_checkpoint_is_named(tmp_path, capsys):
+    with stop_at(3, "signal"):
+        train(tmp_path, **TOY)
+    (tmp_path / "resume.ckpt").write_bytes((tmp_path / "resume.ckpt").read_bytes()[:900])
+    with pytest.raises(SystemExit):
+        train(tmp_path, **TOY)
+    assert "resume.ckpt is damaged" in capsys.readouterr().err
+
+
+def test_a_run_that_another_process_has_is_refused(tmp_path, capsys):
+    with RunFolder(tmp_path).lock("train", wait=False), pytest.raises(SystemExit):
+        train(tmp_path, **TOY)
+    assert "Another process is training" in capsys.readouterr().err
+
+
+def test_one_diverged_seed_does_not_cost_the_others(tmp_path, capsys):
+    objective = Algorithm.objective
+
+    def spoilt(module, batch, terms):
+        return objective(module, batch, terms) * torch.tensor([1, torch.nan if batch.step == 2 else 1])
+
+    with patch.object(Algorithm, "objective", spoilt), pytest.raises(SystemExit):
+        train(tmp_path, n_seeds=2, **TOY)
+    assert "Seed 1: The loss became NaN or infinite at step 3" in capsys.readouterr().err
+    assert [RunFolder(tmp_path / name).finished for name in ("seed_0", "seed_1")] == [True, False]
+
+
+def test_seeds_are_split_into_groups_when_memory_is_short(tmp_path, capsys):
+    with patch("ood_bench.runs.stacking.total_memory", return_value=70_000):
+        train(tmp_path, n_seeds=4, **TOY)
+    assert capsys.readouterr().err.count("2 seeds at once") == 2
+    assert len(list(tmp_path.glob("seed_*/result.json"))) == 4

@@ -1,0 +1,173 @@
+"""What must hold for every registered method."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from method_runs import METHODS, distributed_cases, settings
+from references import REFERENCES, Problem, mean
+from safetensors.torch import load_file
+from support import TINY_RESNET, TOY, comparable_records, stop_at, train
+
+from ood_bench import check_penalty, create_algorithm, create_datamodule
+from ood_bench.algorithms import ALGORITHMS
+
+BUILT_IN = [name for name in METHODS if ALGORITHMS[name].__module__.startswith("ood_bench.")]
+NEED_CLASSES = [("CLOvE", {}), ("InCo", {"form": "balanced"}), ("IB_ERM", {"conditional": True})]
+VARIANTS = [
+    *NEED_CLASSES[1:],
+    ("InCo", {"form": "covariance"}),
+    ("IRM", {"estimator": "square"}),
+    ("IRM", {"estimator": "square", "offset": True}),
+    ("Fishr", {"reduction": "sum", "ema": 0}),
+    ("CORAL", {"width": 40}),
+]
+
+
+def toy_module(name, n_classes, **hparams):
+    """In float64, on a full batch whose environments hold 9, 6 and 7 rows."""
+    options = {"batch_size": None, "n_classes": n_classes, "scale": 1}
+    data = create_datamodule("Toy", holdout_fraction=0, hparams=options)
+    module = create_algorithm(name, data, warmup_steps=0, **hparams).double()
+    module.configure_optimizers()
+    return module, next(iter(data.train_dataloader()))
+
+
+@pytest.mark.parametrize("n_classes", [2, 3, 0], ids=["binary", "multi-class", "regression"])
+@pytest.mark.parametrize(("name", "hparams"), [(name, {}) for name in BUILT_IN] + VARIANTS, ids=str)
+def test_value_and_gradient_equal_a_slow_reference(name, hparams, n_classes):
+    if name == "DFR":
+        name = "ERM"  # Its steps are ERM's, and it refuses data without held-out rows.
+    module, batch = toy_module(name, n_classes, **hparams)
+    if n_classes == 0 and (name, hparams) in NEED_CLASSES:
+        with pytest.raises(ValueError, match=r"class|regression"):
+            module.terms(batch)
+        return
+    for weight in module.network.parameters():
+        weight.data += 0.3 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(1))
+    module.terms(batch)
+    terms = module.terms(replace(batch, step=1))
+
+    environments = [
+        [(x.double(), y) for x, y, weight in zip(*rows, strict=True) if weight > 0]
+        for rows in zip(batch.inputs[0], batch.labels[0], batch.weights[0], strict=True)
+    ]
+    assert [len(env) for env in environments] == [9, 6, 7]
+    problem = Problem(module, environments, step=1)
+    expected = REFERENCES[name](problem)
+    risk, penalty = expected if isinstance(expected, tuple) else (mean(problem.risks()), expected)
+
+    trained = [weight for weight in module.parameters() if weight.requires_grad]
+    for ours, theirs in [(terms.risk, risk), (terms.penalty, penalty)][: 1 + module.penalty.has_penalty]:
+        torch.testing.assert_close(ours[0], theirs, rtol=1e-7, atol=1e-10)
+        gradients = [
+            torch.autograd.grad(each, trained, retain_graph=True, materialize_grads=True)
+            for each in (ours[0], theirs)
+        ]
+        torch.testing.assert_close(*gradients, rtol=1e-6, atol=1e-10)
+        assert any(part.abs().max() > 1e-8 for part in gradients[0])
+
+
+@pytest.mark.parametrize("name", [name for name in METHODS if ALGORITHMS[name].module is None])
+def test_passes_the_public_check(name):
+    assert check_penalty(name) is None
+
+
+def weights_of(folder):
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def on_two_processes(tmp_path_factory, tiny_pacs):
+    folder = tmp_path_factory.mktemp("two")
+    script = Path(__file__).with_name("method_runs.py")
+    done = subprocess.run(
+        [sys.executable, script, folder, tiny_pacs], capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return folder
+
+
+@pytest.mark.parametrize("case", list(distributed_cases("")))
+def test_two_processes_give_the_weights_and_scores_of_one(case, on_two_processes, tiny_pacs, tmp_path):
+    train(tmp_path, **distributed_cases(tiny_pacs)[case])
+    torch.testing.assert_close(
+        weights_of(on_two_processes / case), weights_of(tmp_path), rtol=1e-6, atol=1e-7
+    )
+    for two, one in zip(
+        comparable_records(on_two_processes / case), comparable_records(tmp_path), strict=True
+    ):
+        assert two == pytest.approx(one, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_stopped_and_a_killed_run_resume_bit_for_bit(name, tmp_path, capsys):
+    options = settings(name)
+    train(tmp_path / "whole", **options)
+    for step, how in [(1, "signal"), (2, "signal"), (5, "kill")]:
+        with stop_at(step, how):
+            train(tmp_path / "broken", **options)
+    capsys.readouterr()
+    train(tmp_path / "broken", **options)
+    assert "Resuming from step 4" in capsys.readouterr().err
+    torch.testing.assert_close(
+        weights_of(tmp_path / "broken"), weights_of(tmp_path / "whole"), rtol=0, atol=0
+    )
+    assert comparable_records(tmp_path / "broken") == comparable_records(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_replica_k_equals_the_solo_run_with_seed_k(name, tmp_path, capsys):
+    options = settings(name, l2=0.01) | {"precision": "64", "noise": [0, 0.3, 0, 0]}
+    train(tmp_path / "stack", n_seeds=3, **options)
+    assert ("3 seeds at once" in capsys.readouterr().err) == ALGORITHMS[name].stacks
+    train(tmp_path / "solo", seed=2, **options)
+    torch.testing.assert_close(
+        weights_of(tmp_path / "stack/seed_2"), weights_of(tmp_path / "solo"), rtol=1e-6, atol=1e-8
+    )
+    for stacked, solo in zip(
+        *map(comparable_records, (tmp_path / "stack/seed_2", tmp_path / "solo")), strict=True
+    ):
+        assert stacked == pytest.approx(solo, rel=1e-6)
+    assert comparable_records(tmp_path / "stack/seed_1") != comparable_records(tmp_path / "solo")
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_trains_an_image_network_in_bf16(name, tiny_pacs, tmp_path):
+    hparams = TINY_RESNET["hparams"] | {"warmup_steps": 1}
+    if name == "JTT":
+        hparams |= {"partition_features": "erm", "partition_reference_steps": 1}
+    options = TINY_RESNET | {"hparams": hparams, "data_dir": tiny_pacs, "precision": "bf16-mixed"}
+    result = train(tmp_path, algorithm=name, dataset="NoisyPACS", steps=3, **options)
+    assert result["step"] == 3
+    assert 0 < result["envs"]["sketch"]["test_loss"] < 50
+
+
+def test_a_perfect_classifier_has_no_balanced_penalty_under_label_shift():
+    module, batch = toy_module("InCo", 3)
+    batch.labels[0, 0], batch.labels[0, 2] = torch.tensor([0] * 8 + [1]), 2
+    logits = 40 * torch.nn.functional.one_hot(batch.labels).double()
+    assert module.apply_penalty(batch, logits, logits).penalty < 1e-20
+    module.penalty.form = "covariance"
+    assert module.apply_penalty(batch, logits, logits).penalty > 1
+
+
+def test_the_papers_objective_sums_risks_and_divides_by_the_weight():
+    hparams = {"weight": 100, "l2": 0.01, "rescale_loss": True, "risk_reduction": "sum", "penalty_scale": 4}
+    module, batch = toy_module("VREx", 2, **hparams)
+    terms = module.terms(batch)
+    norm = sum(weight.square().sum() for weight in module.network.parameters())
+    expected = (terms.env_risks.sum() + 0.01 * norm) / 100 + 4 * terms.env_risks.var(correction=0)
+    torch.testing.assert_close(module.objective(batch, terms)[0], expected)
+
+
+def test_dfr_refits_the_last_layer_alone(tmp_path):
+    options = TOY | {"selection": "last", "hparams": {"scale": 40}}
+    erm, dfr = (train(tmp_path / name, algorithm=name, **options) for name in ("ERM", "DFR"))
+    assert torch.equal(
+        weights_of(tmp_path / "ERM")["hidden.0.weight"], weights_of(tmp_path / "DFR")["hidden.0.weight"]
+    )
+    assert dfr["score"] > erm["score"] + 0.1

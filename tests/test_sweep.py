@@ -1,0 +1,143 @@
+import csv
+import io
+import shutil
+import subprocess
+import time
+
+import pytest
+from support import TOY, command_line, comparable_records, read_json, run, train
+
+SWEEP = {"datasets": "Toy", "plugin": TOY["plugin"], "accelerator": "cpu"}
+
+
+def count(capsys, folder, **options):
+    run("sweep", dry_run=True, output_dir=folder, **SWEEP | options)
+    return int(capsys.readouterr().out.split()[0])
+
+
+def table(capsys, folder, **options):
+    capsys.readouterr()
+    run("report", folder, format="csv", **options)
+    return list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+
+
+def test_a_dry_run_counts_only_what_the_rule_needs(tmp_path, capsys):
+    options = {"algorithms": "ERM", "n_hparams": 2, "n_trials": 3}
+    assert count(capsys, tmp_path, **options) == 24
+    assert count(capsys, tmp_path, selection="leave_one_out", **options) == 24 + 6 * 6
+    assert (
+        count(capsys, tmp_path, test_envs=["north", 1], partitions=["none", "Decorr"], n_envs=3, **options)
+        == 24
+    )
+    assert count(capsys, tmp_path, vary={"noise": [0, 0.5], "l2": [0, 1, 2]}, **options) == 144
+    (tmp_path / "grid.yaml").write_text("algorithms: [ERM, GroupDRO]\nn_trials: 1\nhparams: {eta: 0.1}\n")
+    assert count(capsys, tmp_path, config=tmp_path / "grid.yaml") == 8
+    assert [path.name for path in tmp_path.iterdir()] == ["grid.yaml"]
+
+
+def test_a_hyperparameter_of_no_method_fails_before_any_work(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        run("sweep", algorithms=["ERM", "IRM"], hparams={"eta": 1}, output_dir=tmp_path, **SWEEP)
+    assert "Unknown hyperparameter 'eta'" in capsys.readouterr().err
+
+
+def test_a_killed_sweep_and_two_launches_at_once_give_the_table_of_a_clean_one(tmp_path, capsys):
+    options = SWEEP | {
+        "algorithms": ["ERM", "MeanLogitGap"],
+        "n_trials": 2,
+        "steps": 200,
+        "checkpoint_freq": 50,
+        "workers": 1,
+    }
+    line = command_line("sweep", output_dir=tmp_path / "rough", **options)
+    with subprocess.Popen(line) as killed:
+        while len(list(tmp_path.glob("rough/*/result.json"))) < 2 and killed.poll() is None:
+            time.sleep(0.01)
+        killed.kill()
+    early = {file: file.stat().st_mtime_ns for file in tmp_path.glob("rough/*/result.json")}
+    assert 0 < len(early) < 16
+    with subprocess.Popen(line) as other:
+        run("sweep", output_dir=tmp_path / "rough", **options)
+    assert other.returncode == 0
+    assert early == {file: file.stat().st_mtime_ns for file in early}
+
+    run("sweep", output_dir=tmp_path / "clean", **options)
+    assert table(capsys, tmp_path / "rough") == table(capsys, tmp_path / "clean")
+    assert [row["n"] for row in table(capsys, tmp_path / "clean")] == ["2"] * 8
+    for folder in (tmp_path / "clean").glob("Toy-*"):
+        assert comparable_records(folder) == comparable_records(tmp_path / "rough" / folder.name)
+
+
+def test_a_failed_run_is_named_and_the_others_go_on(tmp_path, capsys):
+    options = {
+        "algorithms": ["CLOvE", "ERM"],
+        "hparams": {"n_classes": 0},
+        "n_trials": 1,
+        "selection": "leave_one_out",
+    }
+    with pytest.raises(SystemExit) as stopped:
+        run("sweep", output_dir=tmp_path, test_envs="west", workers=1, **SWEEP | options)
+    message = capsys.readouterr().err
+    assert stopped.value.code == 1
+    assert "4 of 8 runs did not finish" in message
+    assert "can't do regression" in message
+    rows = table(capsys, tmp_path, selection="leave_one_out")
+    assert {row["algorithm"]: row["n"] for row in rows if row["test_env"] == "west"} == {
+        "ERM": "1",
+        "CLOvE": "0",
+    }
+
+
+def test_a_sweeps_run_can_use_several_processes(tmp_path):
+    run(
+        "sweep",
+        algorithms="InCo",
+        test_envs="west",
+        n_trials=1,
+        devices=2,
+        precision=64,
+        output_dir=tmp_path / "sweep",
+        **SWEEP,
+    )
+    (folder,) = (tmp_path / "sweep").glob("Toy-*")
+    assert read_json(folder / "config.json")["hardware"]["world_size"] == 2
+    assert (
+        read_json(folder / "result.json")["score"]
+        == train(tmp_path / "one", algorithm="InCo", precision=64, **TOY)["score"]
+    )
+
+
+def slurm_is_up():
+    return (
+        shutil.which("sinfo")
+        and "idle" in subprocess.run(["timeout", "5", "sinfo"], capture_output=True, text=True).stdout
+    )
+
+
+def test_a_slurm_sweep_survives_a_requeue(tmp_path, request):
+    if not request.config.getoption("--slurm") or not slurm_is_up():
+        pytest.skip("needs --slurm and a cluster, such as that of scripts/start_slurm.sh")
+    options = {"test_envs": "west", "steps": 8000, "checkpoint_freq": 500}
+    line = command_line(
+        "sweep",
+        algorithms=["ERM", "InCo"],
+        n_trials=2,
+        launcher="slurm",
+        output_dir=tmp_path / "sweep",
+        **SWEEP | options,
+    )
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as sweep:
+        job = next(line for line in sweep.stderr if "Submitted" in line).split()[3].rstrip(";")
+        while not list(tmp_path.glob("sweep/*InCo*/resume.ckpt")):
+            assert sweep.poll() is None
+            time.sleep(0.05)
+        subprocess.run(["scontrol", "requeue", f"{job}_1"], check=True)
+        sweep.communicate(timeout=600)
+    assert sweep.returncode == 0
+    assert (tmp_path / f"sweep/.slurm/{job}_1_0_log.out").read_text().count(
+        "Starting with JobEnvironment"
+    ) == 2
+    train(tmp_path / "local", algorithm="InCo", n_seeds=2, **TOY | options)
+    assert comparable_records(next(tmp_path.glob("sweep/*InCo*seed1*"))) == comparable_records(
+        tmp_path / "local/seed_1"
+    )
