@@ -26,10 +26,11 @@ def _parser() -> Parser:
     add("run", metavar="RUN", help="a run folder, or its model.safetensors")
     add(
         "inputs",
-        nargs="+",
+        nargs="*",
         metavar="INPUT",
-        help="images, folders or manifests of them; a table; a .npy array",
+        help="images, folders or manifests of them; a table; a .npy array. Without it: the run's test split",
     )
+    add("--data_dir", metavar="DIR", help="without INPUT: where the run's data is, if it has moved")
     add("--output", metavar="FILE", help="write here instead of to standard output")
     add("--device", choices=["cpu", "cuda", "mps"], help="without it: a GPU if there is one")
     add("--hparams", help='how to read the table, if not as in training: \'{"decimal": ","}\'')
@@ -85,7 +86,7 @@ def _as_csv(model: "Model", logits: Any, key: str, names: Sequence[Any]) -> Iter
 @command
 def main(arguments: Arguments) -> None:
     options = _parser().parse_args(arguments)
-    paths = [Path(each).expanduser() for each in options.inputs]
+    paths = [Path(each).expanduser() for each in options.inputs or []]
     output = Path(options.output).expanduser() if options.output else None
     if output and output.is_dir():
         raise UserError(f"--output needs a file name, but {output} is a folder.")
@@ -103,8 +104,15 @@ def main(arguments: Arguments) -> None:
         for name, value in parse_mapping(options.hparams, "--hparams").items():
             reading[match_name("hyperparameter", name, reading)] = value
         model.encoder.reading = build(type(model.encoder.reading), reading)
-    inputs, key, names = _read(model, paths)
-    parts = _as_csv(model, model.logits(inputs), key, names)
+    if paths:
+        inputs, key, names = _read(model, paths)
+        logits = model.logits(inputs)
+    else:
+        from ood_bench.runs.rescoring import predict_test_split
+
+        logits, names = predict_test_split(model, Path(options.run).expanduser(), options.data_dir)
+        key = "path" if model.takes_images else "row"
+    parts = _as_csv(model, logits, key, names)
     if output is None:
         sys.stdout.writelines(parts)
         return

@@ -114,8 +114,16 @@ def inco(p):
         centre = mean(of_class.values())
         return mean(of_class[c][c] - centre[c] for c in present) / (1 - 1 / len(present))
 
-    is_balanced = p.method.form == "balanced" or (p.method.form == "auto" and p.n_classes > 2)
-    return variance(map(balanced if is_balanced else covariance, p.envs))
+    def half(start):
+        known = [
+            balanced(env[start::2]) if len({int(y) for _, y in env[start::2]}) > 1 else None for env in p.envs
+        ]
+        return [mean(each for each in known if each is not None) if rho is None else rho for rho in known]
+
+    if p.method.form == "covariance" or (p.method.form == "auto" and p.n_classes <= 2):
+        return variance(map(covariance, p.envs))
+    even, odd = half(0), half(1)
+    return mean((a - mean(even)) * (b - mean(odd)) for a, b in zip(even, odd, strict=True))
 
 
 @reference("IRM")

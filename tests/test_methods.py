@@ -12,7 +12,7 @@ from references import REFERENCES, Problem, mean
 from safetensors.torch import load_file
 from support import TINY_RESNET, TOY, comparable_records, stop_at, train
 
-from ood_bench import check_penalty, create_algorithm, create_datamodule
+from ood_bench import check_penalty, create_algorithm, create_datamodule, load_model
 from ood_bench.algorithms import ALGORITHMS
 
 BUILT_IN = [name for name in METHODS if ALGORITHMS[name].__module__.startswith("ood_bench.")]
@@ -171,3 +171,12 @@ def test_dfr_refits_the_last_layer_alone(tmp_path):
         weights_of(tmp_path / "ERM")["hidden.0.weight"], weights_of(tmp_path / "DFR")["hidden.0.weight"]
     )
     assert dfr["score"] > erm["score"] + 0.1
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_the_saved_model_gives_the_runs_score(name, tmp_path):
+    result = train(tmp_path, **settings(name) | {"selection": "train_domain"})
+    trial = create_datamodule(**TOY).trials[0]
+    rows = ((trial.domain == 3) & ~trial.held_out).nonzero()[:, 0]
+    losses = trial.task.loss(load_model(tmp_path).logits(trial.inputs.fixed(rows)), trial.labels[rows])
+    assert losses.mean() == pytest.approx(result["envs"]["west"]["test_loss"], rel=1e-5)

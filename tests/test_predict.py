@@ -155,3 +155,19 @@ def test_help_does_not_load_torch():
     command = [sys.executable, "-X", "importtime", "-m", "ood_bench.predict", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "RUN" in done.stdout and " torch" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dataset": "NoisyPACS", **TINY_RESNET},
+        {"dataset": "NoisyPACS", "recipe": "quick", **TINY_RESNET},
+        {"dataset": "ColoredDigits", "recipe": "robust", "noise": [0, 0.5, 0], "algorithm": "InCo"},
+    ],
+    ids=["fine-tuned", "frozen", "levelled"],
+)
+def test_without_an_input_the_test_split_gives_the_runs_score(options, tiny_pacs, tmp_path, capsys):
+    result = train(tmp_path, data_dir=tiny_pacs, steps=20, checkpoint_freq=5, **options)
+    run("predict", tmp_path)
+    shown = capsys.readouterr()
+    assert shown.err.endswith(f": {100 * result['score']:.1f}%\n")

@@ -30,7 +30,7 @@ class Toy(Dataset):
         generator = torch.Generator().manual_seed(trial_seed)
         domains = []
         for index, size in enumerate([9, 6, 7, 8]):
-            labels = torch.arange(size * self.scale) % max(self.n_classes, 2)
+            labels = torch.arange(size * self.scale) * 2 // 3 % max(self.n_classes, 2)
             inputs = torch.randn(len(labels), 3, generator=generator) + labels[:, None] * torch.tensor(
                 [1, index / 3, 0]
             )

@@ -80,7 +80,8 @@ def _problems(penalty: Penalty, out: Outputs) -> list[str]:
             )
     if penalty.stacks:
         try:
-            torch.vmap(value, randomness="same")(*(torch.stack([each, each]) for each in inputs))
+            logits, features = (torch.stack([each, each]) for each in inputs)
+            torch.vmap(value, randomness="same")(logits, features)
         except RuntimeError as error:
             cause = str(error).split(". ")[0]
             problems.append(f"seeds can't be stacked ({cause}): avoid that, or set `stacks = False`")

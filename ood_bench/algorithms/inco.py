@@ -23,8 +23,11 @@ class InCo(Penalty):
     """`auto` is the paper's `covariance` for binary and regression tasks, and `balanced` for more classes."""
 
     def __call__(self, out: Outputs) -> Tensor:
-        is_balanced = self.form == "balanced" or (self.form == "auto" and out.task.n_classes > 2)
-        return (balanced_covariance if is_balanced else covariance)(out).var(correction=0)
+        if self.form == "covariance" or (self.form == "auto" and out.task.n_classes <= 2):
+            return covariance(out).var(correction=0)
+        # In a small batch the variance is mostly sampling noise. Two halves' noise cancels in their product.
+        even, odd = map(balanced_covariance, out.halves())
+        return ((even - even.mean()) * (odd - odd.mean())).mean()
 
 
 def covariance(out: Outputs) -> Tensor:

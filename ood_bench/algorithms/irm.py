@@ -27,10 +27,11 @@ class IRM(Penalty):
     min_environments = 1
 
     def __call__(self, out: Outputs) -> Tensor:
-        slopes = (out.loss_gradient * out.logits).sum(2, keepdim=True)
-        if self.offset:
-            slopes = torch.cat([slopes, out.loss_gradient], 2)
         if self.estimator == "square":
-            return out.mean_per_env(slopes).square().sum(1).mean()
-        even, odd = (out.mean_per_env(slopes[:, start::2], out.weights[:, start::2]) for start in (0, 1))
+            return self._derivatives(out).square().sum(1).mean()
+        even, odd = map(self._derivatives, out.halves())
         return (even * odd).sum(1).mean()
+
+    def _derivatives(self, out: Outputs) -> Tensor:
+        slopes = (out.loss_gradient * out.logits).sum(2, keepdim=True)
+        return out.mean_per_env(torch.cat([slopes, out.loss_gradient], 2) if self.offset else slopes)

@@ -169,7 +169,7 @@ class Algorithm(LightningModule):
     def on_validation_epoch_end(self) -> None:
         parts, batches = zip(*self._evaluated, strict=True)
         weights, cells = (
-            torch.cat([getattr(batch, name) for batch in batches], 1) for name in ("weights", "cells")
+            torch.cat([getattr(batch, name) for batch in batches], 1).cpu() for name in ("weights", "cells")
         )
         values = torch.cat(parts, 1).cpu().double() * weights[..., None]
         sums = values.new_zeros(len(self.seeds), batches[0].n_cells, 3)

@@ -1,6 +1,6 @@
 """What a penalty sees."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -67,6 +67,18 @@ class Outputs:
     def centred(self, values: Tensor, weights: Tensor | None = None) -> Tensor:
         """`values` less their environment's mean."""
         return values - self.mean_per_env(values, weights).unsqueeze(1)
+
+    def halves(self) -> list["Outputs"]:
+        """The even and the odd examples: two independent batches, for unbiased estimates of squares."""
+        halves = []
+        for start in (0, 1):
+            half = {
+                name: getattr(self, name)[:, start::2]
+                for name in ("logits", "labels", "weights", "raw_features")
+            }
+            half["weights"] = half["weights"] / half["weights"].sum(1, keepdim=True).clamp(min=1e-30)
+            halves.append(replace(self, **half))
+        return halves
 
     @property
     def effective_size(self) -> Tensor:

@@ -10,6 +10,9 @@ from torch import Tensor
 from ood_bench.datasets.inputs import ImageInputs
 from ood_bench.datasets.trial import Trial
 
+# A direction is dropped if its variance is under this share of the noise gap, but this much variance stays.
+WEAK_SHARE_OF_GAP = 0.25
+MIN_VARIANCE_KEPT = 0.8
 IMAGES_TO_MEASURE = 128
 MEDIAN_ABSOLUTE_NORMAL = 0.6745
 
@@ -34,16 +37,19 @@ def excess_noise(tables: list[Tensor]) -> tuple[Tensor, Tensor]:
     ).values.clamp(min=0)
 
 
-def strong_directions(table: Tensor, floor: float) -> Tensor:
-    """The principal directions whose variance reaches `floor`, and at least one."""
+def strong_directions(table: Tensor, gap: float) -> Tensor:
+    """The principal directions in which there is more to learn than noise to memorise."""
     centred = table - table.mean(0)
     variances, directions = torch.linalg.eigh((centred.T @ centred).double() / len(table))
-    kept = directions.flip(1)[:, : max(1, int((variances >= floor).sum()))].float()
+    is_weak = (variances < WEAK_SHARE_OF_GAP * gap) & (
+        variances.cumsum(0) < (1 - MIN_VARIANCE_KEPT) * variances.sum()
+    )
+    kept = directions[:, ~is_weak].flip(1).float()
     return kept * kept.gather(0, kept.abs().argmax(0, keepdim=True)).sign()  # eigh leaves the signs open.
 
 
 def level_noise(trial: Trial) -> None:
-    inputs, loading = trial.inputs, trial.loading
+    inputs = trial.inputs
     trained = [index for index, role in enumerate(trial.roles) if role == "train"]
     rows_of = [trial.training_rows[trial.domain[trial.training_rows] == index] for index in trained]
     if isinstance(inputs, ImageInputs):
@@ -60,7 +66,7 @@ def level_noise(trial: Trial) -> None:
 
     if not isinstance(inputs, ImageInputs) and not inputs.varies:
         quietest = tables[int(variances.argmin())]
-        centre, matrix = quietest.mean(0), strong_directions(quietest, loading.levelling_floor * gap)
+        centre, matrix = quietest.mean(0), strong_directions(quietest, gap)
         if matrix.shape[1] < len(centre):
             everything = inputs.fixed(torch.arange(len(trial.labels))).flatten(1).cpu()
             trial.replace_inputs((everything - centre) @ matrix - by_row(means).outer(matrix.sum(0)))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import PositiveInt
 
 from ood_bench.core.hparams import log_uniform, search
 from ood_bench.datasets.noise import NoiseKind
@@ -18,8 +18,6 @@ class Loading:
     fresh_noise: bool = False
     levelling: bool = False
     """Whether the training domains are made equally noisy; see `levelling.py`."""
-    levelling_floor: NonNegativeFloat = 0.25
-    """Input directions whose variance is under this share of the noise gap are dropped."""
     eval_train: bool = True
     """Whether the training splits are evaluated too."""
     eval_at_start: bool = False

@@ -95,7 +95,9 @@ class Model:
         dtype = torch.float16 if is_half else torch.bfloat16
         return torch.autocast(self.device.type, dtype, enabled=precision.endswith("mixed"))
 
-    def _logits(self, inputs: Tensor) -> Tensor:
+    @torch.no_grad()
+    def apply(self, inputs: Tensor) -> Tensor:
+        """The raw outputs for one batch that is already rendered or encoded."""
         inputs = inputs.to(self.device)
         if self._has_frozen_backbone:
             backbone = self._backbone(tuple(inputs.shape[1:]))
@@ -169,11 +171,13 @@ class Model:
                 raise UserError("This model takes finite numbers, with one example along the first axis.")
         return iter(values.split(max(1, VALUES_PER_BATCH // max(256, values[0].numel()))))
 
-    @torch.no_grad()
     def logits(self, inputs: Any) -> Tensor:
         """`[example, output]`, with one output for two classes. For regression, in the target's units."""
+        return self.in_target_units(torch.cat(list(map(self.apply, self._batches(inputs)))))
+
+    def in_target_units(self, outputs: Tensor) -> Tensor:
         target = self.card.get("target", {"mean": 0, "scale": 1})
-        return torch.cat(list(map(self._logits, self._batches(inputs)))) * target["scale"] + target["mean"]
+        return outputs * target["scale"] + target["mean"]
 
     def decide(self, logits: Tensor) -> np.ndarray:
         predictions = self.task.predict(logits).numpy()

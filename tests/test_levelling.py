@@ -1,0 +1,56 @@
+import pytest
+import torch
+from support import TINY_RESNET, train
+
+from ood_bench import create_datamodule
+from ood_bench.core.distributed import Shard
+from ood_bench.datasets.levelling import excess_noise
+
+
+def levelled(**options):
+    return create_datamodule(**{"dataset": "ColoredDigits", "recipe": "robust"} | options).trials[0]
+
+
+def top_up_by_domain(trial):
+    return [float(trial.inputs.top_up[trial.domain == index][0]) for index in range(len(trial.roles))]
+
+
+def test_excess_noise_ignores_a_change_of_signal_in_a_few_columns():
+    draws = torch.randn(3, 5000, 20, generator=torch.Generator().manual_seed(0))
+    shifted = draws[0] * torch.tensor([4.0] * 3 + [1.0] * 17)
+    means, variances = excess_noise([draws[1] + 0.5 * draws[2] + 0.2, shifted])
+    assert means.tolist() == pytest.approx([0.2, 0], abs=0.02)
+    assert variances.tolist() == pytest.approx([0.25, 0], abs=0.03)
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "poisson"])
+def test_training_sees_equally_noisy_domains_in_fewer_dimensions(kind):
+    trial = levelled(noise=[0, 0.5, 0], hparams={"noise_kind": kind})
+    assert top_up_by_domain(trial) == pytest.approx([0.5, 0, 0, 0, 0], abs=0.02)
+    assert trial.inputs.shape[0] < 64
+    clean, noisy = trial.inputs.drawn(
+        torch.stack([rows for rows, _ in trial.environments()]), (0, 0), Shard()
+    )
+    assert clean.var(0).mean() / noisy.var(0).mean() == pytest.approx(1, abs=0.05)
+    assert (clean.mean(0) - noisy.mean(0)).abs().max() < 0.2
+
+
+def test_test_data_has_no_say():
+    quiet, loud = (levelled(noise=[0, 0.5, level]) for level in (0, 3))
+    assert quiet.preprocessing == loud.preprocessing
+    assert torch.equal(quiet.inputs.top_up, loud.inputs.top_up)
+
+
+def test_image_files_are_levelled_without_a_projection(tiny_pacs):
+    options = {"dataset": "PACS", "data_dir": str(tiny_pacs), "hparams": TINY_RESNET["hparams"]}
+    trial = levelled(noise=[0, 2, 3, 9], **options)
+    assert top_up_by_domain(trial) == pytest.approx([3, 5**0.5, 0, 0], abs=0.1)
+
+
+def test_it_helps_inco_under_noise(tmp_path):
+    options = {"algorithm": "InCo", "dataset": "ColoredDigits", "noise": [0, 0.5, 0], "steps": 300}
+    plain, robust = (
+        train(tmp_path / "plain", **options),
+        train(tmp_path / "robust", recipe="robust", **options),
+    )
+    assert robust["worst_test_score"] > plain["worst_test_score"] + 0.2
