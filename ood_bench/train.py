@@ -33,7 +33,7 @@ def main(arguments: Arguments) -> None:
     from ood_bench.runs.job import Job
     from ood_bench.runs.placement import Placement, tune_process
     from ood_bench.runs.recorder import Diverged
-    from ood_bench.runs.results import describe_results
+    from ood_bench.runs.summary import describe_results
 
     tune_process()
     placement = Placement.of(hardware)

@@ -57,6 +57,8 @@ def _check_selectable(trial: Trial, config: RunConfig) -> None:
 def _compile_if_it_pays(module: Algorithm, data: EnvironmentDataModule, placement: Placement) -> None:
     repays = placement.kind == "cuda" and data.steps - data.first_step >= STEPS_THAT_REPAY_COMPILING
     if placement.compile == "on" or (placement.compile == "auto" and repays):
+        # Without a working compiler, a run that didn't ask for one goes on uncompiled.
+        torch._dynamo.config.suppress_errors = placement.compile == "auto"
         if module.compiles:
             module.network.compile_for_training(
                 cuda_graphs=placement.kind == "cuda" and placement.world_size == 1

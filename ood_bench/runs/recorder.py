@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -17,7 +16,8 @@ from ood_bench.core.terminal import say
 from ood_bench.datasets.datamodule import EnvironmentDataModule
 from ood_bench.runs.folder import Record
 from ood_bench.runs.job import Job
-from ood_bench.runs.results import show_score, write_model, write_result
+from ood_bench.runs.results import write_model, write_result
+from ood_bench.runs.summary import describe_evaluation
 from ood_bench.runs.tracking import Tracker
 
 STEPS_BETWEEN_GPU_CHECKS = 50
@@ -122,7 +122,7 @@ class Recorder(Callback):
         self.totals = torch.zeros_like(torch.as_tensor(self.totals))
         latest = [self.records[replica][-1] for replica in alive]
         self.tracker.log(latest)
-        self._show(latest)
+        say(describe_evaluation(latest, self.jobs[0], self.module.penalty.has_penalty))
         self._restart_clock()
 
     def _record(self, replica: int) -> Record:
@@ -139,40 +139,13 @@ class Recorder(Callback):
         record["epoch"] = step * batch_size / int(sizes.min()) if batch_size else step
         if self._timed_steps:
             record["step_time"] = self._elapsed / self._timed_steps
-            record["examples_per_second"] = (
-                len(sizes) * batch_size if batch_size else int(sizes.sum())
-            ) / record["step_time"]
+            n_examples = len(sizes) * batch_size if batch_size else int(sizes.sum())
+            record["examples_per_second"] = n_examples / record["step_time"]
         device = self.module.device
         record["mem_gb"] = torch.cuda.max_memory_allocated(device) / 2**30 if device.type == "cuda" else 0.0
         args = {key: value for key, value in config.identity().items() if key not in ("hparams", "code")}
         args["test_envs"] = [trial.domain_names.index(name) for name in config.test_envs]
         return record | {"args": args | {"output_dir": str(job.folder.path)}, "hparams": config.hparams}
-
-    def _show(self, records: Sequence[Record]) -> None:
-        def mean(key: str) -> float:
-            return fmean(record[key] for record in records)
-
-        metric, first = self.data.task.metric, records[0]
-        suffix = "mse" if metric == "mse" else "acc"
-        parts = [f"step {first['step']:>{len(str(self.config.steps))}}"]
-        if "risk" in first:
-            parts += [f"risk {mean('risk'):.4f}"] + [
-                f"penalty {mean('penalty'):.3g}"
-            ] * self.module.penalty.has_penalty
-        data = self.jobs[0].data
-        for index, (name, role) in enumerate(zip(data["domains"], data["roles"], strict=True)):
-            splits = {
-                "train": {"out": "val", "in": "train"},
-                "validation": {"in": "val"},
-                "test": {"in": "test"},
-            }
-            known = [
-                (key, word)
-                for split, word in splits.get(role, {}).items()
-                if (key := f"env{index}_{split}_{suffix}") in first
-            ]
-            parts += [f"{name} ({word}) {show_score(mean(key), metric)}" for key, word in known[:1]]
-        say("  ".join(parts[:12]))
 
     def finish(self) -> None:
         for replica, job in enumerate(self.jobs):

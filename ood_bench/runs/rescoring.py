@@ -14,7 +14,7 @@ from ood_bench.runs.folder import RunFolder
 from ood_bench.runs.job import Job
 from ood_bench.runs.model import IMAGES_PER_BATCH, Model
 from ood_bench.runs.request import Request
-from ood_bench.runs.results import show_score
+from ood_bench.runs.summary import show_score
 
 ROWS_PER_BATCH = 8192
 
@@ -42,8 +42,7 @@ def predict_test_split(model: Model, run: Path, data_dir: str | None) -> tuple[T
         float(scores[own] @ weights[own] / weights[own].sum())
         for own in (domains == each for each in domains.unique())
     )
-    say(
-        f"Test {model.task.metric} on {' and '.join(job.config.test_envs)}: {show_score(score, model.task.metric)}"
-    )
+    metric = model.task.metric
+    say(f"Test {metric} on {' and '.join(job.config.test_envs)}: {show_score(score, metric)}")
     sources = job.dataset.row_sources()
     return model.in_target_units(logits), [sources[row] if sources else row for row in rows.tolist()]

@@ -1,7 +1,6 @@
-"""What a finished run leaves: the selected model, result.json, and the words that report it."""
+"""What a finished run leaves: the selected model and result.json."""
 
-from collections.abc import Mapping, Sequence
-from statistics import fmean, stdev
+from collections.abc import Mapping
 from typing import Any
 
 import orjson
@@ -27,11 +26,6 @@ OF_PROGRESS = (
     "args",
     "hparams",
 )
-OF_TEST = {
-    "worst_test_score": "worst test set",
-    "test_worst_group": "worst group",
-    "test_weighted": "weighted by training groups",
-}
 
 
 def write_model(job: Job, state: Mapping[str, Tensor], inputs: Mapping[str, Any]) -> None:
@@ -65,41 +59,3 @@ def write_result(job: Job, record: Record) -> None:
     }
     result["envs"] = {name: {"role": role, **metrics} for (name, metrics), role in by_domain}
     job.folder.write(job.folder.result_file, result)
-
-
-def show_score(value: float, metric: str) -> str:
-    return f"{value:.4g}" if metric == "mse" else f"{100 * value:.1f}%"
-
-
-def _mean_of(results: Sequence[Mapping[str, Any]], key: str) -> str:
-    values, metric = [result[key] for result in results], results[0]["metric"]
-    error = f" ± {show_score(stdev(values) / len(values) ** 0.5, metric)}" if len(values) > 1 else ""
-    return show_score(fmean(values), metric) + error
-
-
-def describe_results(jobs: Sequence[Job]) -> str:
-    """Each domain's scores, then the one number to quote."""
-    results = [job.folder.read(job.folder.result_file) for job in jobs]
-    config, first = jobs[0].config, results[0]
-    suffix = "mse" if first["metric"] == "mse" else "acc"
-    lines = []
-    for name, metrics in first["envs"].items():
-        of_domain = [result["envs"][name] | {"metric": first["metric"]} for result in results]
-        keys = [
-            key
-            for split in ("train", "val", "test")
-            if all((key := f"{split}_{suffix}") in each for each in of_domain)
-        ]
-        scores = "   ".join(f"{key.split('_')[0]} {_mean_of(of_domain, key)}" for key in keys)
-        lines.append(f"  {name:{max(map(len, first['envs']))}}  {metrics['role']:10}  {scores}")
-    if further := [f"{words} {_mean_of(results, key)}" for key, words in OF_TEST.items() if key in first]:
-        lines.append(f"  Test: {', '.join(further)}")
-    method = f"{config.partition} + {config.algorithm}" if config.partition else config.algorithm
-    basis = f"step {first['step']}" if len(jobs) == 1 else f"mean ± standard error of {len(jobs)} seeds"
-    metric = first["metric"].replace("mse", "MSE")
-    lines.append(
-        f"{method} on {config.dataset}: test {metric} {_mean_of(results, 'score')} "
-        f"on held-out {' and '.join(config.test_envs)} "
-        f"({basis}; selection: {find_rule(config.selection).label})"
-    )
-    return "\n".join(lines)
