@@ -18,7 +18,7 @@ from ood_bench.core.tasks import one_hot
 class InCo(Penalty):
     """Variance across environments of the covariance of prediction and label."""
 
-    weight: NonNegativeFloat = search(1.0, log_uniform(1e-1, 1e2))
+    weight: NonNegativeFloat = search(0.3, log_uniform(3e-2, 3e1))
     form: Literal["auto", "covariance", "balanced"] = "auto"
     """`auto` is the paper's `covariance` for binary and regression tasks, and `balanced` for more classes."""
 
