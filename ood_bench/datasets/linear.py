@@ -41,7 +41,8 @@ class SelectionBias(LinearTask):
         return ["train", "test"]
 
     def _select(self, n_rows: int, sign: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
-        n_stable, kept = len(STABLE_SLOPES), []
+        n_stable = len(STABLE_SLOPES)
+        kept: list[Tensor] = []
         while sum(map(len, kept)) < n_rows:
             inputs = torch.randn(n_rows, 2 * n_stable, generator=random)
             product = inputs[:, :3].prod(1)

@@ -70,12 +70,13 @@ def decorr_figure_2() -> Experiment:
             [task_of(row, "RisksOfIRM", {"n_domains": n_envs}, n_envs)],
             lambda run: 100 * last(run, "worst_case_error"),
         )
-        for row in ("ERM", "Random + IRM", "EIIL", "k-means + IRM", "Decorr + IRM", "IRM")
+        for row in ("ERM", "Random + IRM", "Decorr + IRM", "IRM")
         for n_envs in range(2, 9)
     ]
     notes = [
         "The largest error, in per cent, over 5,000 new environments, each calculated exactly. Last step.",
         "IRM has the true environments. The paper prints no number.",
+        "EIIL and k-means are left out: the classes separate, so they make empty or one-class environments.",
     ]
     draw = partial(draw_lines, "training environments", "worst-case error (%)")
     return Experiment(cells, notes, N_TRIALS, digits=1, seconds_per_step=0.0003, draw=draw)

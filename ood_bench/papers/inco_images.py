@@ -33,12 +33,12 @@ def _digit_cells(row: str, task: Settings, test_set: str) -> list[Cell]:
 
 
 def inco_table_2() -> Experiment:
+    shared: dict[str, object] = {"dataset": "ColoredMNIST", "hparams": {"test_noise": [0.5, 1]}}
     cells = []
     for test, test_set in {0: "flip_0.9", 0.5: "test_noise_0.5", 1: "test_noise_1"}.items():
         for noise in (0, 0.5, 1):
             for method in DIGIT_METHODS:
-                task = {"algorithm": method, "dataset": "ColoredMNIST", "noise": [0, noise, 0]}
-                task["hparams"] = {"test_noise": [0.5, 1]}
+                task = shared | {"algorithm": method, "noise": [0, noise, 0]}
                 cells += _digit_cells(f"{method}, train {noise}, test {test}", task, test_set)
     notes = [*DIGIT_NOTES, "Rows name the standard deviation of the noise."]
     return Experiment(cells, notes, n_seeds=100, seconds_per_step=SECONDS_PER_DIGIT_STEP)
