@@ -117,7 +117,7 @@ def slurm_is_up():
 def test_a_slurm_sweep_survives_a_requeue(tmp_path, request):
     if not request.config.getoption("--slurm") or not slurm_is_up():
         pytest.skip("needs --slurm and a cluster, such as that of scripts/start_slurm.sh")
-    options = {"test_envs": "west", "steps": 8000, "checkpoint_freq": 500}
+    options = {"test_envs": "west", "steps": 3000, "checkpoint_freq": 200}
     line = command_line(
         "sweep",
         algorithms=["ERM", "InCo"],

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-import psutil
+import joblib
 import torch
 
 from ood_bench.core.command import EXIT_RESUMABLE, explain
+from ood_bench.core.devices import CPU, total_memory
 from ood_bench.core.errors import Interrupted, UserError
 from ood_bench.core.terminal import Progress, relay_progress, say
 from ood_bench.runs.execute import execute_stack
@@ -27,6 +28,7 @@ from ood_bench.runs.plugins import load_plugins
 from ood_bench.runs.request import Hardware, Tracking
 
 Stack = Sequence[Job]
+BYTES_PER_CPU_WORKER = 5 * 2**30  # What ResNet-50 takes at the default batch size
 _BUSY, _DONE, _NOTE = "busy", "done", "note"
 
 
@@ -98,7 +100,9 @@ def _work(pipe: Connection, hardware: Hardware, tracking: Tracking, threads: int
 def _slots(hardware: Hardware, workers: int | None, n_stacks: int) -> tuple[list[Hardware], int]:
     """The hardware of each worker, and the threads of each process."""
     placement = Placement.of(hardware)
-    cores = len(psutil.Process().cpu_affinity()) if sys.platform != "darwin" else psutil.cpu_count()
+    # joblib's count respects a container's quota.
+    cores = min(joblib.cpu_count(), int(os.environ.get("SLURM_CPUS_PER_TASK", sys.maxsize)))
+    processes = min(cores, total_memory(CPU) // BYTES_PER_CPU_WORKER)
     size = placement.world_size
     choices = [hardware]
     if placement.kind == "cuda" and (hardware.devices == "auto" or hardware.devices.isdecimal()):
@@ -106,7 +110,7 @@ def _slots(hardware: Hardware, workers: int | None, n_stacks: int) -> tuple[list
             list(range(first, first + size)) for first in range(0, torch.cuda.device_count() - size + 1, size)
         ]
         choices = [hardware.model_copy(update={"devices": str(group)}) for group in groups]
-    count = min(n_stacks, workers or (max(1, cores // size) if placement.kind == "cpu" else len(choices)))
+    count = min(n_stacks, workers or (max(1, processes // size) if placement.kind == "cpu" else len(choices)))
     return [choices[index % len(choices)] for index in range(count)], max(1, cores // (count * size))
 
 

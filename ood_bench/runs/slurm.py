@@ -11,6 +11,7 @@ from typing import Any
 import submitit
 from filelock import FileLock
 
+from ood_bench.core.command import Arguments, command
 from ood_bench.core.errors import UserError
 from ood_bench.core.files import digest
 from ood_bench.core.terminal import Progress, say
@@ -30,6 +31,9 @@ class _Task:
     tracking: Tracking
 
     def __call__(self) -> None:
+        command(self._run)()
+
+    def _run(self, arguments: Arguments) -> None:
         with Progress("Runs", sum(map(len, self.stacks))) as progress:
             run_locally(self.stacks, self.hardware, self.tracking, 1, progress)
 
