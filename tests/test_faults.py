@@ -1,18 +1,20 @@
 """Signals, kills, dead ranks and full disks: each ends in recovery or one message."""
 
 import errno
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from unittest.mock import patch
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import TOY, command_line, comparable_records, stop_at, train
+from support import TINY_RESNET, TOY, command_line, comparable_records, stop_at, train
 
 from ood_bench.algorithms.module import Algorithm
 from ood_bench.runs.folder import RunFolder
@@ -150,3 +152,15 @@ def test_seeds_are_split_into_groups_when_memory_is_short(tmp_path, capsys):
         train(tmp_path, n_seeds=4, **TOY)
     assert capsys.readouterr().err.count("2 seeds at once") == 2
     assert len(list(tmp_path.glob("seed_*/result.json"))) == 4
+
+
+def test_fifty_kills_at_random_moments_change_no_result(tiny_pacs, tmp_path):
+    hparams = TINY_RESNET["hparams"] | {"partition_features": "test_resnet"}
+    options = TINY_RESNET | {"dataset": "NoisyPACS", "data_dir": str(tiny_pacs), "hparams": hparams}
+    options |= {"algorithm": "GroupDRO", "partition": "Decorr", "steps": 24, "checkpoint_freq": 4}
+    line = [sys.executable, Path(__file__).with_name("kill_loop.py"), tmp_path, json.dumps(options)]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "Resuming from step" in done.stderr
+    for folder in done.stdout.splitlines():
+        assert_same_run(Path(folder), tmp_path / "whole")
