@@ -1,8 +1,8 @@
 import pytest
 import torch
-from support import TINY_RESNET, train
+from support import TINY_RESNET, TOY, train
 
-from ood_bench import create_datamodule
+from ood_bench import create_datamodule, load_model
 from ood_bench.core.distributed import Shard
 from ood_bench.datasets.levelling import excess_noise
 
@@ -54,3 +54,15 @@ def test_it_helps_inco_under_noise(tmp_path):
         train(tmp_path / "robust", recipe="robust", **options),
     )
     assert robust["worst_test_score"] > plain["worst_test_score"] + 0.2
+
+
+@pytest.mark.parametrize("n_classes", [2, 3, 0])
+def test_the_refitted_bias_leaves_no_slope_in_the_training_risk(n_classes, tmp_path):
+    train(tmp_path, selection="last", hparams={"refit_bias": True, "n_classes": n_classes}, **TOY)
+    model, trial = load_model(tmp_path), create_datamodule(**TOY, hparams={"n_classes": n_classes}).trials[0]
+    shift = torch.zeros(trial.task.n_outputs, requires_grad=True)
+    losses = [
+        trial.task.loss(model.logits(trial.inputs.fixed(rows)) + shift, trial.labels[rows])
+        for rows, _ in trial.environments()
+    ]
+    assert torch.autograd.grad(sum(each.mean() for each in losses), shift)[0].abs().max() < 1e-5

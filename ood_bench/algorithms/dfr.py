@@ -8,6 +8,7 @@ from pydantic import PositiveFloat
 
 from ood_bench.algorithms.module import Algorithm
 from ood_bench.algorithms.penalty import Penalty, register_penalty
+from ood_bench.algorithms.refitting import outputs_on
 from ood_bench.core.errors import UserError
 from ood_bench.datasets.sampling import balancing_weights
 from ood_bench.datasets.trial import Trial
@@ -20,14 +21,12 @@ class HeadRefitting(Algorithm):
 
     def after_last_update(self) -> None:
         super().after_last_update()
-        was_training, head = self.model.training, self.model.head
-        self.model.eval()
+        head = self.model.head
         for replica, trial in enumerate(self.trials):
             weight, bias = self._fit(replica, trial)
             head.weight.data[replica] = torch.as_tensor(weight)
             if head.bias is not None:
                 head.bias.data[replica, 0] = torch.as_tensor(bias)
-        self.model.train(was_training)
 
     def _fit(self, replica: int, trial: Trial) -> tuple[np.ndarray, np.ndarray]:
         from sklearn.linear_model import LogisticRegression, Ridge
@@ -36,10 +35,7 @@ class HeadRefitting(Algorithm):
         labels = trial.labels[rows]
         if (self.task.n_classes and len(labels.unique()) < self.task.n_classes) or not len(rows):
             raise UserError("DFR refits on the validation rows, which must hold every class.")
-        with torch.no_grad():
-            chunks = (self.exact(trial.inputs.fixed(part)) for part in rows.split(128))
-            parts = [self.model(chunk.expand(len(self.seeds), *chunk.shape))[0][replica] for chunk in chunks]
-        features = torch.cat(parts).cpu().double().numpy()
+        features = outputs_on(self.model, replica, trial, rows)[0].numpy()
         has_bias = self.model.head.bias is not None
         centre, scale = features.mean(0) * has_bias, np.where(features.std(0) > 1e-6, features.std(0), 1)
 

@@ -12,6 +12,7 @@ from ood_bench.algorithms.averaging import RunningAverage, Swad
 from ood_bench.algorithms.optimisation import Optimisation
 from ood_bench.algorithms.outputs import Outputs
 from ood_bench.algorithms.penalty import Penalty
+from ood_bench.algorithms.refitting import refit_bias
 from ood_bench.core.errors import UserError
 from ood_bench.core.hparams import build
 from ood_bench.core.seeds import seed_hash
@@ -156,6 +157,8 @@ class Algorithm(LightningModule):
     def after_last_update(self) -> None:
         if self.averaged is not None:
             self.averaged.finish()
+        for replica, trial in enumerate(self.trials if self.optimisation.refit_bias else ()):
+            refit_bias(self.model, replica, trial)
 
     def on_validation_epoch_start(self) -> None:
         self._evaluated: list[tuple[Tensor, EvaluationBatch]] = []

@@ -27,6 +27,8 @@ class Optimisation:
     """Clears the optimiser's state when the warm-up ends."""
     average: Literal["none", "running", "swad"] = "none"
     average_from: NonNegativeInt = 100
+    refit_bias: bool = False
+    """After the last update, moves the output bias to where the training risk is least."""
     mixed_precision: bool = False
     """Whether `--precision auto` uses bf16 where the hardware has it."""
 

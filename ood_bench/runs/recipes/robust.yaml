@@ -1,3 +1,4 @@
 description: Noise levelling, on top of any method
 hparams:
   levelling: true
+  refit_bias: true
