@@ -123,7 +123,7 @@ def decorr_table_7() -> Experiment:
         "Per cent. The error is on the reversed colours, at the last step.",
         "Partitions are made from the last hidden layer of an MLP after 100 steps of ERM.",
     ]
-    return Experiment(cells, notes, N_SEEDS, seconds_per_step=0.14)
+    return Experiment(cells, notes, N_SEEDS, seconds_per_step=0.16)
 
 
 def decorr_table_8() -> Experiment:

@@ -31,8 +31,9 @@ def _selection_bias(nonlinearity: str) -> Experiment:
     notes = [
         "At the last step. The paper divides its norm by 5, but its ERM value is that of the plain norm.",
         "The paper leaves them open, so as for its linear toy: 2 environments, 10 trials and λ = 10.",
+        "The outcome depends on λ. For the paper's other value, give --hparams 'weight: 10000'.",
     ]
-    return Experiment(cells, notes, N_TRIALS, seconds_per_step=0.0005)
+    return Experiment(cells, notes, N_TRIALS, seconds_per_step=0.0004)
 
 
 def decorr_table_1() -> Experiment:
@@ -59,7 +60,7 @@ def decorr_table_3() -> Experiment:
         "The mean squared difference from the causal coefficients, at the last step.",
         "IRM is the paper's oracle: it has the true environments. EIIL always makes two.",
     ]
-    return Experiment(cells, notes, N_TRIALS, seconds_per_step=0.0003)
+    return Experiment(cells, notes, N_TRIALS, seconds_per_step=0.0002)
 
 
 def decorr_figure_2() -> Experiment:

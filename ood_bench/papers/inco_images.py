@@ -15,7 +15,7 @@ DIGIT_NOTES = (
     "accuracy, the untrained network included. The last step is the model that a user would get.",
     "The paper gives no settings for Fishr and CLOvE. Fishr has its own authors', CLOvE those of the others.",
 )
-SECONDS_PER_DIGIT_STEP = 0.13
+SECONDS_PER_DIGIT_STEP = 0.16
 
 
 def _extreme(pick: Callable[[list[float]], float], values: list[float]) -> Summary:

@@ -98,4 +98,4 @@ def inco_figure_8() -> Experiment:
         "On uniform points of the square, at the last step. The figure shows the first seed.",
         "The paper gives no weight for InCo; it has VREx's 0.1 here.",
     ]
-    return Experiment(cells, notes, n_seeds=5, digits=3, seconds_per_step=0.001, draw=_draw_sine)
+    return Experiment(cells, notes, n_seeds=5, digits=3, seconds_per_step=0.002, draw=_draw_sine)
