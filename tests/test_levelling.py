@@ -35,6 +35,11 @@ def test_training_sees_equally_noisy_domains_in_fewer_dimensions(kind):
     assert (clean.mean(0) - noisy.mean(0)).abs().max() < 0.2
 
 
+def test_equally_noisy_domains_are_left_alone():
+    trial = levelled()
+    assert (trial.inputs.shape, trial.inputs.top_up) == ((2, 8, 8), None)
+
+
 def test_test_data_has_no_say():
     quiet, loud = (levelled(noise=[0, 0.5, level]) for level in (0, 3))
     assert quiet.preprocessing == loud.preprocessing

@@ -105,7 +105,7 @@ def test_two_processes_give_the_weights_and_scores_of_one(case, on_two_processes
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_stopped_and_a_killed_run_resume_bit_for_bit(name, tmp_path, capsys):
-    options = settings(name)
+    options = settings(name) | {"precision": "64" if name == "ERM" else "32"}
     train(tmp_path / "whole", **options)
     for step, how in [(1, "signal"), (2, "signal"), (5, "kill")]:
         with stop_at(step, how):

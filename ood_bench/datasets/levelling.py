@@ -13,6 +13,8 @@ from ood_bench.datasets.trial import Trial
 # A direction is dropped if its variance is under this share of the noise gap, but this much variance stays.
 WEAK_SHARE_OF_GAP = 0.25
 MIN_VARIANCE_KEPT = 0.8
+# A gap under this share of the inputs' mean variance is sampling error, and the data is left alone.
+NEGLIGIBLE_SHARE = 0.01
 IMAGES_TO_MEASURE = 128
 MEDIAN_ABSOLUTE_NORMAL = 0.6745
 
@@ -59,6 +61,8 @@ def level_noise(trial: Trial) -> None:
     else:
         tables = [inputs.fixed(rows).flatten(1).cpu() for rows in rows_of]
         means, variances = excess_noise(tables)
+        if variances.max() < NEGLIGIBLE_SHARE * tables[0].var(0, correction=0).mean():
+            return
     gap = float(variances.max())
 
     def by_row(values: Tensor) -> Tensor:

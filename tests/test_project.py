@@ -1,0 +1,87 @@
+"""The layers, the docs' code and links, and the stored formats."""
+
+import ast
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from support import read_json, run
+
+from ood_bench.algorithms import ALGORITHMS
+from ood_bench.datasets import DATASETS
+
+ROOT = Path(__file__).parents[1]
+LAYER_OF = {
+    "core": 0,
+    "partitioners": 1,
+    "networks": 1,
+    "algorithms": 2,
+    "datasets": 2,
+    "analysis": 3,
+    "runs": 3,
+    "papers": 4,
+}
+PAGES = [
+    ROOT / "README.md",
+    *(page for folder in ("docs", "algorithms", "datasets") for page in (ROOT / folder).glob("*.md")),
+]
+
+
+def test_imports_follow_the_layers():
+    upward = []
+    for package, layer in LAYER_OF.items():
+        for file in (ROOT / "ood_bench" / package).rglob("*.py"):
+            for node in ast.walk(ast.parse(file.read_text())):
+                names = [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+                names += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+                upward += [
+                    (file.name, name)
+                    for name in names
+                    if name.startswith("ood_bench.") and LAYER_OF.get(name.split(".")[1], 5) > layer
+                ]
+    assert not upward
+
+
+def test_links_in_the_docs_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text())]
+    assert links
+    assert not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
+
+
+@pytest.mark.parametrize(("registry", "folder"), [(ALGORITHMS, "algorithms"), (DATASETS, "datasets")])
+def test_everything_built_in_has_a_page(registry, folder):
+    index = (ROOT / folder / "README.md").read_text()
+    assert not [
+        name
+        for name in registry.names()
+        if registry[name].__module__.startswith("ood_bench.") and name not in index
+    ]
+
+
+def test_the_walk_throughs_run(tmp_path, monkeypatch, capsys):
+    page = (ROOT / "docs/extending.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    for code, name in re.findall(r"```python\n(# (\S+)\n.*?)```", page, re.DOTALL):
+        Path(name).write_text(code)
+    for registry in (ALGORITHMS, DATASETS):
+        monkeypatch.setitem(registry.__dict__, "_entries", dict(registry._entries))
+    runpy.run_path("check.py")
+    del ALGORITHMS._entries["MarginGap"]  # The commands are other processes for a user.
+    for flags in re.findall(r"```sh\npython -m ood_bench.train (.*)", page):
+        run("train", *shlex.split(flags), wandb_mode="disabled")
+    assert read_json(next(tmp_path.glob("results/Blobs-VREx*/result.json")))["score"] > 0.8
+    assert list(tmp_path.glob("results/ColoredDigits-MarginGap*/result.json"))
+    assert 0 < runpy.run_path("own_trainer.py")["module"].evaluation[0]["test_score"] < 1
+
+
+def test_a_folder_of_format_1_opens_whole(tmp_path, capsys):
+    folder = shutil.copytree(ROOT / "tests/stored_run", tmp_path / "run")
+    score = read_json(folder / "result.json")["score"]
+    run("train", config=folder / "config.json", output_dir=folder)
+    assert f"{100 * score:.1f}%" in capsys.readouterr().out
+    run("report", folder, format="csv")
+    assert f"{score:.3f}"[:-1] in capsys.readouterr().out
