@@ -71,6 +71,7 @@ def _work(pipe: Connection, hardware: Hardware, tracking: Tracking, threads: int
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     relay_progress(lambda note: pipe.send((_NOTE, note)))
     tune_process()
+    threads = min(threads, torch.get_num_threads())  # OMP_NUM_THREADS still limits it.
     torch.set_num_threads(threads)
     os.environ["OMP_NUM_THREADS"] = str(threads)
     placement = Placement.of(hardware)
