@@ -17,9 +17,9 @@ class Masking(GradientAlgorithm):
     penalty: "ANDMask"
 
     def terms(self, batch: Batch) -> Terms:
-        terms = super().terms(batch)
+        terms, by_environment = self.terms_and_gradients(batch)
         masked = []
-        for parts in zip(*(self.gradient(batch, risks) for risks in terms.env_risks.unbind(1)), strict=True):
+        for parts in zip(*by_environment, strict=True):
             gradients = torch.stack(parts).reshape(len(parts), len(self.seeds), -1)
             agrees = (gradients.sign().mean(0).abs() >= self.penalty.tau).to(gradients.dtype)
             kept = agrees * gradients.mean(0) / (agrees.mean(1, keepdim=True) + 1e-10)

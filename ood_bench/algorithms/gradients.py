@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ood_bench.algorithms.module import Algorithm
+from ood_bench.algorithms.module import Algorithm, Terms
 from ood_bench.datasets.batch import Batch
 
 
@@ -29,6 +29,19 @@ class GradientAlgorithm(Algorithm):
         mean = batch.shard.sum(self.flatten(parts)) / batch.shard.world_size
         pieces = mean.split([part.numel() // len(mean) for part in parts], 1)
         return [piece.reshape(part.shape) for piece, part in zip(pieces, parts, strict=True)]
+
+    def terms_and_gradients(
+        self, batch: Batch, differentiable: bool = False
+    ) -> tuple[Terms, list[list[Tensor]]]:
+        """Also each environment's gradient. Each has its own forward pass, so that none goes back twice."""
+        parts = [batch.environment(index) for index in range(self.n_environments)]
+        features, logits = zip(*map(self.forward_batch, parts), strict=True)
+        risks = [
+            (self.task.loss(own, part.labels) * self.exact(part.weights)).sum((1, 2))
+            for own, part in zip(logits, parts, strict=True)
+        ]
+        gradients = [self.gradient(batch, risk, differentiable) for risk in risks]
+        return self.apply_penalty(batch, torch.cat(features, 1), torch.cat(logits, 1)), gradients
 
     def with_gradient(self, values: Tensor, gradient: Sequence[Tensor]) -> Tensor:
         """`values`, but with this gradient, so that the optimiser and DDP need no special case."""

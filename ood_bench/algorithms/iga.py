@@ -14,8 +14,7 @@ from ood_bench.datasets.batch import Batch
 
 class GradientAlignment(GradientAlgorithm):
     def terms(self, batch: Batch) -> Terms:
-        terms = super().terms(batch)
-        gradients = [self.gradient(batch, risks, differentiable=True) for risks in terms.env_risks.unbind(1)]
+        terms, gradients = self.terms_and_gradients(batch, differentiable=True)
         stacked = torch.stack([self.flatten(gradient) for gradient in gradients])
         return terms._replace(penalty=(stacked - stacked.mean(0)).square().sum((0, 2)))
 
