@@ -9,6 +9,7 @@ import torch
 from support import TINY_RESNET, TOY, read_json, read_records, run, train
 
 from ood_bench import Decorr, create_datamodule
+from ood_bench.datasets import DATASETS
 from ood_bench.partitioners import PARTITIONERS
 
 
@@ -96,3 +97,16 @@ def test_every_row_of_a_users_table_is_assigned_and_traced_to_its_line(tmp_path)
     assert [int(row["source"]) for row in read_assignment(tmp_path / "out")] == [
         line for line in range(2, 62) if line != 6
     ]
+
+
+GENERATED = [
+    name for name in DATASETS.names() if DATASETS[name].origin is None and not DATASETS[name].is_users_own
+]
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_every_generated_dataset_is_partitioned_by_one_command(name, tmp_path):
+    hparams = {"n_rows": 200} if name == "TwoBit" else {}
+    run("partition", dataset=name, hparams=hparams | {"partition_features": "inputs"}, output_dir=tmp_path)
+    trial = create_datamodule(name, hparams=hparams).trials[0]
+    assert [int(row["row"]) for row in read_assignment(tmp_path)] == trial.training_rows.tolist()

@@ -5,6 +5,8 @@ import re
 import runpy
 import shlex
 import shutil
+import tomllib
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -85,3 +87,11 @@ def test_a_folder_of_format_1_opens_whole(tmp_path, capsys):
     assert f"{100 * score:.1f}%" in capsys.readouterr().out
     run("report", folder, format="csv")
     assert f"{score:.3f}"[:-1] in capsys.readouterr().out
+
+
+def test_installing_pins_nothing_and_a_run_records_the_versions_that_it_had(tmp_path):
+    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert "torch>=2.11" in requirements
+    assert all(re.fullmatch(r"[\w-]+>=[\d.]+", each) for each in requirements)
+    run("train", dataset="ColoredDigits", steps=1, wandb_mode="disabled", output_dir=tmp_path)
+    assert read_json(tmp_path / "config.json")["versions"]["torch"] == version("torch")
