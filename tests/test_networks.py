@@ -79,3 +79,9 @@ def test_the_compiled_network_is_one_graph_with_the_same_gradients(monkeypatch):
     network.compile_for_training(cuda_graphs=False)
     torch.testing.assert_close(gradients(), eager)
     assert list(network.state_dict()) == names
+
+
+def test_a_convolutional_network_on_tiny_images_trains_in_float32(tmp_path):
+    hparams = {"pretrained": False, "batch_size": 4, "copies": 1}
+    train(tmp_path, dataset="ColoredDigits", network="test_resnet", steps=1, hparams=hparams)
+    assert read_json(tmp_path / "config.json")["hardware"]["precision"] == "32-true"

@@ -103,7 +103,7 @@ def _train(jobs: Sequence[Job], placement: Placement, tracking: Tracking) -> Non
 
     # A finished member trains along unwritten, so that its stack stays what it was.
     writes = [placement.rank == 0 and not job.folder.finished for job in jobs]
-    precision = placement.precision(config.precision, hparams["mixed_precision"])
+    precision = placement.training_precision(config, data.input_shape)
     if precision == "64-true":
         module.double()  # Now, or a checkpoint would be rounded to float32 on its way in.
     for job, partition, is_written in zip(jobs, partitions, writes, strict=True):

@@ -75,7 +75,7 @@ def _reference_outputs(trial: Trial, config: RunConfig, placement: Placement) ->
     hparams: dict[str, Any] = _shared_hparams(config) | {"average": "none", "risk_reduction": "pooled"}
     data = EnvironmentDataModule([trial], [config.trial_seed], hparams["partition_reference_steps"])
     module = build_algorithm("ERM", data, config.network, hparams)
-    precision = placement.precision(config.precision, hparams["mixed_precision"])
+    precision = placement.training_precision(config, data.input_shape)
     placement.alone().trainer(precision, [], limit_val_batches=0).fit(module, datamodule=data)
     network = module.network.eval().to(placement.device, torch.float32)
     with torch.no_grad():

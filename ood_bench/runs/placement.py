@@ -19,8 +19,12 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import disable_possible_user_warnings
 
 from ood_bench.core.errors import UserError
+from ood_bench.networks.base import STACKABLE
+from ood_bench.runs.config import RunConfig
 from ood_bench.runs.request import Hardware
 
+# Smaller images reach a strided convolution as one pixel, where torch's bf16 gradients on a CPU are wrong.
+MIN_SIDE_FOR_BF16 = 32
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -107,6 +111,11 @@ class Placement:
         else:
             has_bf16 = self.kind == "cpu" and torch.cpu._is_avx512_bf16_supported()
         return "bf16-mixed" if has_bf16 and allows_mixed else "32-true"
+
+    def training_precision(self, config: RunConfig, input_shape: tuple[int, ...]) -> Any:
+        is_convolved = config.network not in STACKABLE and len(input_shape) == 3
+        is_safe = not is_convolved or min(input_shape[1:]) >= MIN_SIDE_FOR_BF16
+        return self.precision(config.precision, config.hparams["mixed_precision"] and is_safe)
 
     def describe(self) -> dict[str, Any]:
         name = (
