@@ -9,9 +9,9 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from ood_bench.algorithms.dann import reverse_gradient
+from ood_bench.algorithms.adversarial import Adversarial
 from ood_bench.algorithms.inco import InCo
-from ood_bench.algorithms.module import Algorithm, Terms
+from ood_bench.algorithms.module import Terms
 from ood_bench.algorithms.outputs import Outputs
 from ood_bench.algorithms.penalty import Penalty, register_penalty
 from ood_bench.core.devices import generator, send
@@ -19,32 +19,27 @@ from ood_bench.core.errors import UserError
 from ood_bench.core.hparams import log_uniform, search
 from ood_bench.core.terminal import say
 from ood_bench.datasets.batch import Batch
-from ood_bench.networks.base import Architecture
-from ood_bench.networks.mlp import MLP
 
 # A pseudo-labelled domain counts this much in the risk, where a labelled one counts 1.
 PSEUDO_LABEL_WEIGHT = 0.5
 ROWS_LABELLED_AT_ONCE = 64
 
 
-class IndexAdversary(Algorithm):
+class IndexAdversary(Adversarial):
     """An adversary regresses each domain's position, from 0 to 1, on features that learn to hide it."""
 
     penalty: "CIDA"
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        width = self.network.head.weight.shape[1 if self.network.learns_features else 2]
-        hidden = [self.penalty.adversary_width] * 2
-        self.adversary = MLP(width, hidden, 1, Architecture(), self.seeds, "adversary")
+        self.create_adversary(self.penalty.adversary_width, 1)
         self.sources = list(range(self.n_environments))
         self.last_index = self.n_environments - 1
 
     def index_errors(self, features: Tensor, logits: Tensor, indices: list[int]) -> Tensor:
         """`[replica, domain, example]`"""
-        representation = self.exact(features) if self.network.learns_features else logits
-        guesses = self.exact(self.adversary(reverse_gradient(representation).flatten(1, 2))[1])
-        return (guesses.view(logits.shape[:3]) - guesses.new_tensor(indices)[:, None] / self.last_index).abs()
+        guesses = self.guesses(features, logits).squeeze(3)
+        return (guesses - guesses.new_tensor(indices)[:, None] / self.last_index).abs()
 
     def terms(self, batch: Batch) -> Terms:
         features, logits = self.forward_batch(batch)

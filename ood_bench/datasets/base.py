@@ -38,8 +38,6 @@ class Dataset(ABC):
     """Whether `data_dir` is the dataset itself, and so part of what a run is."""
     tests_every_domain: ClassVar[bool] = False
     """Whether a sweep holds out each domain in turn, or only the default."""
-    stacks: ClassVar[bool] = True
-    """False if the inputs' width can differ between trials."""
     fixes_validation: ClassVar[bool] = False
     """Whether the data itself says which rows are held out, whatever `--holdout_fraction` is."""
 

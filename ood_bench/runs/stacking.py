@@ -34,9 +34,7 @@ def stackable_groups(jobs: Sequence[Job]) -> list[list[Job]]:
         )
         stacks = stacks and not config.hparams["levelling"]  # Each seed keeps its own number of directions.
         settings = {key: value for key, value in config.identity().items() if key not in SEED_FIELDS}
-        groups[digest([settings, config.data_path]) if stacks and job.dataset.stacks else config.key].append(
-            job
-        )
+        groups[digest([settings, config.data_path]) if stacks else config.key].append(job)
     return list(groups.values())
 
 
