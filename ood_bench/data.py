@@ -38,18 +38,17 @@ def main(arguments: Arguments) -> None:
         print(overview.list_datasets(shared.data_dir))
         return
 
-    from ood_bench.runs.assemble import load_trial
     from ood_bench.runs.job import Job
 
     job = Job.of(request)
     if action == "fetch":
         print(job.dataset.root() if job.dataset.origin else f"{request.dataset} needs no download.")
     elif action == "check":
-        print(overview.count_rows(load_trial(job)))
+        print(overview.count_rows(job.load_trial()))
         print(f"{request.dataset} can be read. Fingerprint: {job.data['fingerprint']}")
     else:
         picture = options.output or Path(f"{request.dataset}.png")
-        overview.draw_samples(load_trial(job), picture)
+        overview.draw_samples(job.load_trial(), picture)
         print(picture)
 
 

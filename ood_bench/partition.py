@@ -34,9 +34,8 @@ def main(arguments: Arguments) -> None:
     request = request.spelt()
 
     from ood_bench.runs.partition_export import describe, export
-    from ood_bench.runs.placement import Placement, tune_process
+    from ood_bench.runs.placement import Placement
 
-    tune_process()
     folder, partition = export(request, Placement.of(take(Hardware, values)), options.output_dir)
     print(describe(partition["summary"]))
     print(f"Assignment and plot: {folder}")

@@ -57,9 +57,7 @@ def main(arguments: Arguments) -> None:
     )
 
     from ood_bench.runs.launch import describe_failures, distinct, launch, plan
-    from ood_bench.runs.placement import tune_process
 
-    tune_process()
     experiment = create_experiment(name)
     options.output_dir = options.output_dir.expanduser() / name
     planned = {

@@ -19,9 +19,7 @@ def main(arguments: Arguments) -> None:
     list(grid.cells())  # Checks the names before torch loads.
 
     from ood_bench.runs.launch import describe_failures, distinct, launch, plan
-    from ood_bench.runs.placement import tune_process
 
-    tune_process()
     jobs = distinct(plan(grid.requests(), options.output_dir))
     print(f"{len(jobs)} runs, {sum(job.folder.finished for job in jobs)} of them finished", flush=True)
     if options.dry_run:

@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import PositiveInt
 
 from ood_bench.core.command import Arguments, command
-from ood_bench.core.errors import Interrupted, UserError
+from ood_bench.core.errors import Diverged, Interrupted, UserError
 from ood_bench.core.terminal import say
 from ood_bench.runs.flags import parse_flags, take
 from ood_bench.runs.plugins import load_plugins
@@ -28,24 +28,18 @@ def main(arguments: Arguments) -> None:
     request = request.spelt()
 
     # Only now, so that help and mistyped names don't wait for torch.
-    from ood_bench.runs.assemble import seeded_requests
     from ood_bench.runs.execute import execute
     from ood_bench.runs.job import Job
-    from ood_bench.runs.placement import Placement, tune_process
-    from ood_bench.runs.recorder import Diverged
+    from ood_bench.runs.placement import Placement
     from ood_bench.runs.summary import describe_results
 
-    tune_process()
     placement = Placement.of(hardware)
     jobs = [Job.of(request, output.output_dir and output.output_dir.expanduser())]
     folder = jobs[0].folder
     if output.n_seeds:
         if folder.config_file.exists():
             raise UserError(f"{folder.path} holds a single run. Choose another --output_dir.")
-        jobs = [
-            Job.of(each, folder.path / f"seed_{each.seed}")
-            for each in seeded_requests(request, output.n_seeds)
-        ]
+        jobs = [Job.of(each, folder.path / f"seed_{each.seed}") for each in request.seeded(output.n_seeds)]
     try:
         execute(jobs, placement, tracking)
     except (Interrupted, Diverged):

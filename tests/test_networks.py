@@ -81,6 +81,23 @@ def test_the_compiled_network_is_one_graph_with_the_same_gradients(monkeypatch):
     assert list(network.state_dict()) == names
 
 
+def test_the_runs_of_a_random_search_compile_for_the_first_batch_size_and_once_for_all_others(
+    tiny_pacs, tmp_path, monkeypatch
+):
+    graphs, compile = [], torch.compile
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda function, mode=None: compile(function, backend=count))
+    for size, method in enumerate(["ERM", "InCo", "IRM", "CORAL"], 4):
+        options = TINY_RESNET | {"hparams": TINY_RESNET["hparams"] | {"batch_size": size}, "compile": "on"}
+        train(tmp_path / method, algorithm=method, dataset="PACS", data_dir=tiny_pacs, steps=1, **options)
+    assert len(graphs) == 2
+
+
 def test_a_convolutional_network_on_tiny_images_trains_in_float32(tmp_path):
     hparams = {"pretrained": False, "batch_size": 4, "copies": 1}
     train(tmp_path, dataset="ColoredDigits", network="test_resnet", steps=1, hparams=hparams)

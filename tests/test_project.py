@@ -1,11 +1,15 @@
 """The layers, the docs' code and links, and the stored formats."""
 
 import ast
+import contextlib
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import sys
 import tomllib
+from graphlib import TopologicalSorter
 from importlib.metadata import version
 from pathlib import Path
 
@@ -45,6 +49,38 @@ def test_imports_follow_the_layers():
                     if name.startswith("ood_bench.") and LAYER_OF.get(name.split(".")[1], 5) > layer
                 ]
     assert not upward
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    imports = {
+        ".".join(file.relative_to(ROOT).with_suffix("").parts): re.findall(
+            r"^from (ood_bench\S*) import", file.read_text(), re.MULTILINE
+        )
+        for file in (ROOT / "ood_bench").rglob("*.py")
+    }
+    order = list(TopologicalSorter(imports).static_order())
+    assert order.index("ood_bench.datasets.trial") < order.index("ood_bench.runs.training")
+
+
+def test_only_training_loads_lightning(tmp_path):
+    data = ["--dataset", "ColoredDigits"]
+    finished = ["train", *data, "--steps", "1", "--wandb_mode", "disabled", "--output_dir", "run"]
+    commands = [
+        finished,
+        ["predict", "run"],
+        ["data", "check", "ColoredDigits"],
+        ["partition", "--dataset", "LinearToy"],
+        ["sweep", "--algorithms", "InCo", "--datasets", "ColoredDigits", "--dry_run"],
+    ]
+    with contextlib.chdir(tmp_path):
+        run(*finished)
+    script = (
+        "import sys, importlib\n"
+        f"for verb, *words in {commands}: importlib.import_module('ood_bench.' + verb).main(words)\n"
+        "assert 'lightning' not in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_links_in_the_docs_lead_somewhere():

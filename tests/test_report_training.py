@@ -4,6 +4,7 @@ import json
 import shlex
 
 import pytest
+import support
 from records import report_rows
 
 from ood_bench import train
@@ -23,3 +24,12 @@ def test_a_cell_equals_its_run_s_result_and_its_exported_command_gives_the_same_
     again = tmp_path / "again"
     train.main([*shlex.split(winner["command"])[3:], "--accelerator", "cpu", "--output_dir", str(again)])
     assert json.loads((again / "result.json").read_text())["score"] == best["score"]
+
+
+@pytest.mark.parametrize("adapts", [True, False])
+def test_a_run_that_trains_on_test_inputs_says_so_wherever_its_score_appears(adapts, tmp_path, capsys):
+    hparams = {"use_test_inputs": adapts, "width": 8, "adversary_width": 8, "n_rows": 12}
+    result = support.train(tmp_path, algorithm="CIDA", dataset="Circle", steps=2, hparams=hparams)
+    assert result["sees_test_data"] == adapts
+    assert ("trains on test inputs" in capsys.readouterr().out) == adapts
+    assert report_rows(tmp_path)[0]["algorithm"] == "CIDA" + " (trains on test inputs)" * adapts

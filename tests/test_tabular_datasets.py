@@ -11,7 +11,7 @@ from support import train
 
 from ood_bench import create_datamodule, load_model
 from ood_bench.core.errors import UserError
-from ood_bench.datasets import tabular
+from ood_bench.datasets import adult
 from ood_bench.datasets.base import create_dataset
 
 
@@ -81,7 +81,7 @@ def test_the_files_in_a_zip_are_checked(stand_ins, tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"published adult\.data"):
         create_dataset("Adult", tmp_path).root()
     for file in (stand_ins / "adult").iterdir():
-        monkeypatch.setitem(tabular.SHA256_OF_ADULT, file.name, hashlib.sha256(file.read_bytes()).hexdigest())
+        monkeypatch.setitem(adult.SHA256_OF_ADULT, file.name, hashlib.sha256(file.read_bytes()).hexdigest())
     assert (create_dataset("Adult", tmp_path).root() / "adult.test").exists()
 
 
@@ -119,7 +119,7 @@ def test_predict_on_a_balanced_year_gives_the_score(stand_ins, tmp_path):
 
 def test_real_adult_trains_as_a_table(real_data, tmp_path):
     with (tmp_path / "adult.csv").open("w") as file, (real_data("adult") / "adult/adult.data").open() as rows:
-        file.write(tabular.ADULT_COLUMNS.replace(" ", ",") + "\n")
+        file.write(adult.ADULT_COLUMNS.replace(" ", ",") + "\n")
         shutil.copyfileobj(rows, file)
     result = train(
         tmp_path / "run", dataset="Table", data_dir=tmp_path / "adult.csv", target="income", steps=200

@@ -8,7 +8,7 @@ from typing import Any
 from ood_bench.analysis.cells import Cell, fill_cell, grouped
 from ood_bench.analysis.run import Run, canonical
 from ood_bench.analysis.selection import Rule, default_rule
-from ood_bench.runs.config import PROVENANCE_FIELDS, SEED_FIELDS
+from ood_bench.runs.config import ADAPTATION_LABEL, PROVENANCE_FIELDS, SEED_FIELDS
 
 Column = tuple[str, ...]
 """The test domains of a cell."""
@@ -156,7 +156,7 @@ def _row(settings: Settings, runs: list[Run], rule: Rule | None) -> Row:
     ]
     companions = [run for pair in pairs for run in by_column.pop(pair)]
     cells = {column: fill_cell(same, rule, companions) for column, same in by_column.items()}
-    return Row(settings, rule, cells, companions)
+    return Row(settings, rule, cells, companions, [ADAPTATION_LABEL] * runs[0].config.trains_on_test_inputs)
 
 
 def _name_rows(rows: list[Row]) -> None:

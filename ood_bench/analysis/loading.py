@@ -50,7 +50,7 @@ def read_run(path: Path) -> Run:
     folder = RunFolder(path)
     stored = folder.read(folder.config_file)
     try:
-        config = RunConfig(**{key: stored[key] for key in RunConfig.__dataclass_fields__ if key in stored})
+        config = RunConfig.from_stored(stored)
         data = stored["data"] | {key: stored["data"][key] for key in DATA_KEYS}
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder.config_file} is incomplete: {error}.") from None

@@ -8,6 +8,7 @@ from typing import NoReturn
 from jsonargparse import ArgumentParser
 
 from ood_bench.core.errors import Interrupted, UserError
+from ood_bench.core.process import tune_process
 
 EXIT_FAILED = 1
 EXIT_MISTAKE = 2
@@ -48,6 +49,7 @@ def command(main: Callable[[Arguments], None]) -> Callable[..., None]:
 
     @wraps(main)
     def guarded(arguments: Arguments = None) -> None:
+        tune_process()
         try:
             main(arguments)
         except (Exception, KeyboardInterrupt) as error:

@@ -8,6 +8,10 @@ class UserError(ValueError):
     """A wrong name, setting or file. The message names the cause."""
 
 
+class Diverged(UserError):
+    """Training reached NaN or infinity."""
+
+
 class Interrupted(Exception):
     """A signal stopped the work after its state was saved."""
 

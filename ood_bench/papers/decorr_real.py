@@ -7,7 +7,8 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from ood_bench.analysis.run import Run
-from ood_bench.datasets.tabular import SHA256_OF_TICKER, SHA256_OF_YEAR
+from ood_bench.datasets.financial import SHA256_OF_YEAR
+from ood_bench.datasets.stocks import SHA256_OF_TICKER
 from ood_bench.papers.decorr_methods import METHODS, WITH_DOMAINS, WITHOUT_DOMAINS, draw_lines, task_of
 from ood_bench.papers.experiment import Cell, Experiment, Settings
 from ood_bench.papers.reading import error, last, source_of

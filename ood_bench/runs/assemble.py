@@ -8,10 +8,8 @@ import torch
 
 from ood_bench.algorithms.module import Algorithm, build_algorithm
 from ood_bench.core.errors import UserError
-from ood_bench.core.hparams import build
 from ood_bench.datasets.datamodule import EnvironmentDataModule
 from ood_bench.datasets.levelling import level_noise
-from ood_bench.datasets.loading import Loading
 from ood_bench.datasets.trial import Trial
 from ood_bench.networks.base import STACKABLE
 from ood_bench.runs.job import Job
@@ -23,19 +21,11 @@ from ood_bench.runs.resolve import forget_datasets, resolve
 _request_of: WeakKeyDictionary[EnvironmentDataModule, Request] = WeakKeyDictionary()
 
 
-def load_trial(job: Job) -> Trial:
-    config = job.config
-    loading = build(Loading, config.hparams)
-    return Trial(
-        job.dataset, loading, config.test_envs, config.noise, config.holdout_fraction, config.trial_seed
-    )
-
-
 def prepare_trial(
     job: Job, placement: Placement, resumes: bool = False
 ) -> tuple[Trial, dict[str, Any] | None]:
     """The trial as training sees it, and the content of partition.json."""
-    config, trial = job.config, load_trial(job)
+    config, trial = job.config, job.load_trial()
     if config.hparams["freeze_backbone"] and config.network not in STACKABLE:
         extractor = extractor_for(config.network, config, placement)
         trial.replace_inputs(extractor.of_domains(trial, range(len(trial.roles))))
@@ -53,15 +43,6 @@ def prepare_trial(
     return trial, partition
 
 
-def seeded_requests(request: Request, n_seeds: int) -> list[Request]:
-    """Replica k adds k to the seed and to the trial seed."""
-    first_trial = request.seed if request.trial_seed is None else request.trial_seed
-    return [
-        request.model_copy(update={"seed": request.seed + k, "trial_seed": first_trial + k})
-        for k in range(n_seeds)
-    ]
-
-
 def datamodule_of(jobs: Sequence[Job], trials: Sequence[Trial]) -> EnvironmentDataModule:
     if len({(trial.inputs.shape, len(trial.environment_names)) for trial in trials}) > 1:
         raise UserError(
@@ -74,7 +55,7 @@ def create_datamodule(dataset: str, n_seeds: int = 1, **options: Any) -> Environ
     """A LightningDataModule. `options` are the flags of `train`, such as `noise` and `hparams`."""
     forget_datasets()
     request = Request.parse({"dataset": dataset, **options})
-    jobs = [Job.of(each) for each in seeded_requests(request, n_seeds)]
+    jobs = [Job.of(each) for each in request.seeded(n_seeds)]
     data = datamodule_of(jobs, [prepare_trial(job, Placement.of(Hardware()).alone())[0] for job in jobs])
     _request_of[data] = request
     return data

@@ -1,15 +1,17 @@
 """The resolved description of one run: everything that decides its result, and nothing else."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ood_bench.core.files import digest
 
 SEED_FIELDS = ("seed", "trial_seed", "hparams_seed")
 # These say where settings and data came from. Two runs that differ only in them are the same run.
 PROVENANCE_FIELDS = ("recipe", "searched", "data_path")
+ADAPTATION_LABEL = "trains on test inputs"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,11 @@ class RunConfig:
     data_path: str | None = None
     """Where the user's own folder or table is. None for a named dataset."""
 
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        """From the content of a config.json."""
+        return cls(**{key: stored[key] for key in cls.__dataclass_fields__ if key in stored})
+
     def identity(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if key not in PROVENANCE_FIELDS}
 
@@ -46,6 +53,11 @@ class RunConfig:
         ours, theirs = (config.identity() | config.hparams for config in (self, other))
         keys = [key for key in ours | theirs if key != "hparams" and ours.get(key) != theirs.get(key)]
         return [f"{key}: {ours.get(key)!r} → {theirs.get(key)!r}" for key in keys]
+
+    @property
+    def trains_on_test_inputs(self) -> bool:
+        """Such a run is domain adaptation, and its score does not compare with the others'."""
+        return bool(self.hparams.get("use_test_inputs"))
 
     @property
     def key(self) -> str:

@@ -1,139 +1,13 @@
-"""Training jobs: each stack is locked, resumed, trained and finished."""
+"""Taking jobs to completion: each unfinished stack is locked and trained."""
 
-import signal
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 
-import torch
-
-from ood_bench.algorithms.module import Algorithm, build_algorithm
-from ood_bench.analysis.selection import find_rule
-from ood_bench.core.errors import UserError
-from ood_bench.core.terminal import Progress, say
-from ood_bench.datasets.augmentation import render
-from ood_bench.datasets.datamodule import EnvironmentDataModule
-from ood_bench.datasets.inputs import ImageInputs
-from ood_bench.datasets.trial import Trial
-from ood_bench.networks.base import STACKABLE
-from ood_bench.runs.assemble import datamodule_of, prepare_trial
-from ood_bench.runs.config import RunConfig
+from ood_bench.core.errors import Diverged
 from ood_bench.runs.job import Job
 from ood_bench.runs.placement import Placement
-from ood_bench.runs.progress import TrainingProgress
-from ood_bench.runs.recorder import Diverged, Recorder
 from ood_bench.runs.request import Tracking
-from ood_bench.runs.resuming import STOP_SIGNALS, Resuming
 from ood_bench.runs.stacking import unfinished_stacks
-from ood_bench.runs.tracking import Tracker
-
-STEPS_THAT_REPAY_COMPILING = 2500
-
-
-@contextmanager
-def _signal_handlers_restored() -> Iterator[None]:
-    before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            if signal.getsignal(number) is not handler:
-                signal.signal(number, handler)
-
-
-def _check_selectable(trial: Trial, config: RunConfig) -> None:
-    rule = find_rule(config.selection)
-    rows = trial.validation_rows
-    if rule.criterion == "oracle_score":
-        rows = (trial.held_out & ~trial.in_training_domain).nonzero()
-    needs_rows = config.hparams["average"] == "swad" or not (
-        rule.last_step_only or rule.criterion == "test_score"
-    )
-    if needs_rows and not len(rows):
-        raise UserError(
-            f"No rows are held out for {rule.description}. Raise --holdout_fraction, or use --selection last."
-        )
-
-
-def _compile_if_it_pays(module: Algorithm, data: EnvironmentDataModule, placement: Placement) -> None:
-    repays = placement.kind == "cuda" and data.steps - data.first_step >= STEPS_THAT_REPAY_COMPILING
-    if placement.compile == "on" or (placement.compile == "auto" and repays):
-        # Without a working compiler, a run that didn't ask for one goes on uncompiled.
-        torch._dynamo.config.suppress_errors = placement.compile == "auto"
-        if module.compiles:
-            module.network.compile_for_training(
-                cuda_graphs=placement.kind == "cuda" and placement.world_size == 1
-            )
-        if isinstance(inputs := data.trials[0].inputs, ImageInputs):
-            inputs.render_for_training = torch.compile(render)
-
-
-def _introduce(jobs: Sequence[Job], module: Algorithm, placement: Placement, precision: str) -> None:
-    config, data = jobs[0].config, jobs[0].data
-    trained = [name for name, role in zip(data["domains"], data["roles"], strict=True) if role == "train"]
-    parts = f", as {module.n_environments} {config.partition} environments" if config.partition else ""
-    seeds = f"seed {config.seed}" if len(jobs) == 1 else f"{len(jobs)} seeds at once"
-    say(
-        f"{config.algorithm} on {config.dataset}: training on {', '.join(trained)}{parts}; "
-        f"testing on {', '.join(config.test_envs)}"
-    )
-    say(f"{config.network}, {seeds}, {placement.world_size} × {placement.kind}, {precision}")
-    if module.penalty.has_penalty and module.penalty.warmup_steps >= config.steps:
-        say(f"The warm-up of {module.penalty.warmup_steps} steps outlasts this run.")
-    if module.steps_done:
-        say(f"Resuming from step {module.steps_done}")
-
-
-def _train(jobs: Sequence[Job], placement: Placement, tracking: Tracking) -> None:
-    config, hparams = jobs[0].config, jobs[0].config.hparams
-    trials, partitions = zip(*(prepare_trial(job, placement, resumes=True) for job in jobs), strict=True)
-    for trial in trials:
-        _check_selectable(trial, config)
-    data = datamodule_of(jobs, trials)
-    module = build_algorithm(config.algorithm, data, config.network, hparams)
-    syncs_norm = (
-        placement.world_size > 1
-        and data.holds_images
-        and config.network not in STACKABLE
-        and not hparams["freeze_bn"]
-    )
-    if syncs_norm and (placement.kind != "cuda" or hparams["batch_size"] % placement.world_size):
-        raise UserError(
-            "Unfrozen batch norm on several devices needs GPUs, and a batch_size that their number divides."
-        )
-
-    # A finished member trains along unwritten, so that its stack stays what it was.
-    writes = [placement.rank == 0 and not job.folder.finished for job in jobs]
-    precision = placement.training_precision(config, data.input_shape)
-    if precision == "64-true":
-        module.double()  # Now, or a checkpoint would be rounded to float32 on its way in.
-    for job, partition, is_written in zip(jobs, partitions, writes, strict=True):
-        if is_written:
-            job.write_config(placement.describe() | {"precision": precision})
-            if partition is not None:
-                job.folder.write(job.folder.partition_file, partition)
-
-    tracker = Tracker(jobs, tracking if placement.rank == 0 else Tracking(wandb_mode="disabled"))
-    try:
-        recorder = Recorder(jobs, writes, module, data, tracker)
-        resuming = Resuming(jobs[-1].folder.checkpoint_file, recorder)
-        _compile_if_it_pays(module, data, placement)
-        _introduce(jobs, module, placement, precision)
-        with _signal_handlers_restored(), Progress("Training", config.steps, module.steps_done) as progress:
-            placement.trainer(
-                precision,
-                [recorder, resuming, TrainingProgress(progress)],
-                # An evaluation that is due before the first update runs as Lightning's sanity check.
-                num_sanity_val_steps=-1 if recorder.is_evaluation_due else 0,
-                sync_batchnorm=syncs_norm,
-            ).fit(module, datamodule=data)
-        recorder.finish()
-        if placement.rank == 0:
-            resuming.file.unlink(missing_ok=True)
-    finally:
-        tracker.close()
-    if recorder.failures:
-        replica, cause = min(recorder.failures.items())
-        raise Diverged(f"Seed {jobs[replica].config.seed}: {cause}")
 
 
 def execute_stack(stack: Sequence[Job], placement: Placement, tracking: Tracking, wait: bool = False) -> None:
@@ -145,7 +19,10 @@ def execute_stack(stack: Sequence[Job], placement: Placement, tracking: Tracking
         for job in unfinished:
             job.check_folder()
         if not all(job.folder.finished for job in unfinished):
-            _train(stack, placement, tracking)
+            # Only now: finished runs, and a sweep's own process, have no use for Lightning.
+            from ood_bench.runs.training import train_stack
+
+            train_stack(stack, placement, tracking)
 
 
 def execute(jobs: Sequence[Job], placement: Placement, tracking: Tracking) -> None:

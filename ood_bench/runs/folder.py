@@ -104,8 +104,7 @@ class RunFolder:
         write_json(file, {"format_version": FORMAT_VERSION, **content})
 
     def config(self) -> RunConfig:
-        stored = self.read(self.config_file)
-        return RunConfig(**{key: stored[key] for key in RunConfig.__dataclass_fields__ if key in stored})
+        return RunConfig.from_stored(self.read(self.config_file))
 
     def check_holds(self, config: RunConfig, fingerprint: str) -> None:
         """Refuses a folder that holds another run, or this run on other data."""

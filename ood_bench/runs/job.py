@@ -6,7 +6,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from ood_bench.core.hparams import build
 from ood_bench.datasets.base import Dataset
+from ood_bench.datasets.loading import Loading
+from ood_bench.datasets.trial import Trial
 from ood_bench.runs.config import RunConfig
 from ood_bench.runs.folder import RunFolder
 from ood_bench.runs.request import Request
@@ -43,6 +46,13 @@ class Job:
             "settings": asdict(dataset),
             "classes": dataset.class_names(),
         }
+
+    def load_trial(self) -> Trial:
+        config = self.config
+        loading = build(Loading, config.hparams)
+        return Trial(
+            self.dataset, loading, config.test_envs, config.noise, config.holdout_fraction, config.trial_seed
+        )
 
     def check_folder(self) -> None:
         self.folder.check_holds(self.config, self.data["fingerprint"])

@@ -10,7 +10,6 @@ import numpy as np
 from ood_bench.analysis.tables import Table, to_csv, to_terminal
 from ood_bench.core.errors import UserError
 from ood_bench.core.files import atomic
-from ood_bench.runs.assemble import load_trial
 from ood_bench.runs.folder import RunFolder
 from ood_bench.runs.job import Job
 from ood_bench.runs.partitioning import find_partition
@@ -36,7 +35,7 @@ def export(request: Request, placement: Placement, output_dir: Path | None) -> t
     ):
         raise UserError(f"{folder.path} holds a run or another partition. Choose another --output_dir.")
 
-    trial = load_trial(job)
+    trial = job.load_trial()
     partition = find_partition(trial, config, job.data["fingerprint"], placement)
     if config.dataset == "Table" and not config.hparams["env_column"]:
         del partition["summary"]["domain_share"]

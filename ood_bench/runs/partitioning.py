@@ -6,17 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import orjson
-import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
 from ood_bench import __version__
 from ood_bench.algorithms import ALGORITHMS
-from ood_bench.algorithms.module import build_algorithm
 from ood_bench.algorithms.optimisation import Optimisation
 from ood_bench.core.files import cache_dir, cached, digest
 from ood_bench.core.hparams import build, defaults_of
-from ood_bench.datasets.datamodule import EnvironmentDataModule
 from ood_bench.datasets.features import Extractor
 from ood_bench.datasets.inputs import ImageInputs
 from ood_bench.datasets.trial import Trial
@@ -70,29 +67,15 @@ def _shared_hparams(config: RunConfig) -> dict[str, Any]:
     return {key: value for key, value in config.hparams.items() if key not in of_method}
 
 
-def _reference_outputs(trial: Trial, config: RunConfig, placement: Placement) -> tuple[Tensor, Tensor]:
-    """The features and logits that the run's network gives the training rows after a little ERM."""
-    hparams: dict[str, Any] = _shared_hparams(config) | {"average": "none", "risk_reduction": "pooled"}
-    data = EnvironmentDataModule([trial], [config.trial_seed], hparams["partition_reference_steps"])
-    module = build_algorithm("ERM", data, config.network, hparams)
-    precision = placement.training_precision(config, data.input_shape)
-    placement.alone().trainer(precision, [], limit_val_batches=0).fit(module, datamodule=data)
-    network = module.network.eval().to(placement.device, torch.float32)
-    with torch.no_grad():
-        parts = trial.training_rows.split(64 if data.holds_images else 8192)
-        features, logits = zip(
-            *(network(trial.inputs.fixed(rows)[None].float()) for rows in parts), strict=True
-        )
-    return torch.cat(features, 1)[0], torch.cat(logits, 1)[0]
-
-
 def _features(trial: Trial, config: RunConfig, placement: Placement) -> tuple[Tensor, Tensor | None]:
     name = config.hparams["partition_features"]
-    hidden, logits = (
-        _reference_outputs(trial, config, placement) if _trains_reference(config) else (None, None)
-    )
-    if name == "erm" and hidden is not None:
-        return hidden, logits
+    logits = None
+    if _trains_reference(config):
+        from ood_bench.runs.reference import reference_outputs
+
+        hidden, logits = reference_outputs(trial, config, _shared_hparams(config), placement)
+        if name == "erm":
+            return hidden, logits
     if name == "inputs" or (name == "auto" and not isinstance(trial.inputs, ImageInputs)):
         return trial.inputs.fixed(trial.training_rows).flatten(1), logits
     extractor = extractor_for(DEFAULT_BACKBONE if name == "auto" else name, config, placement)

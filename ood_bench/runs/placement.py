@@ -1,22 +1,11 @@
-"""Where this process trains: its device, its rank, and the Trainer that fits them."""
+"""Where this process trains: its device, its rank and its precision."""
 
-import ctypes
-import logging
 import os
 import platform
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from lightning import Callback, Trainer
-from lightning.pytorch.plugins.environments import (
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.utilities import disable_possible_user_warnings
 
 from ood_bench.core.errors import UserError
 from ood_bench.networks.base import STACKABLE
@@ -25,21 +14,6 @@ from ood_bench.runs.request import Hardware
 
 # Smaller images reach a strided convolution as one pixel, where torch's bf16 gradients on a CPU are wrong.
 MIN_SIDE_FOR_BF16 = 32
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
-
-def tune_process() -> None:
-    """Settings for a process that is ours alone."""
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    disable_possible_user_warnings()
-    warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
-    if platform.libc_ver()[0] == "glibc":
-        # By default each large activation is mapped afresh, and page faults take half of a CPU step.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def _number(variable: str, default: int) -> int:
@@ -62,7 +36,7 @@ class Placement:
             hardware.accelerator, hardware.accelerator
         )
         launcher, per_node, nodes = None, 1, 1
-        if TorchElasticEnvironment.detect():
+        if torch.distributed.is_available() and torch.distributed.is_torchelastic_launched():
             launcher, per_node = "torchrun", _number("LOCAL_WORLD_SIZE", 1)
             nodes = _number("WORLD_SIZE", 1) // per_node
         elif _number("SLURM_STEP_NUM_TASKS", 1) > 1:
@@ -124,36 +98,6 @@ class Placement:
             else f"{platform.machine()} {self.kind}"
         )
         return {"device": name, "world_size": self.world_size, "threads": torch.get_num_threads()}
-
-    def trainer(self, precision: Any, callbacks: list[Callback], **options: Any) -> Trainer:
-        # Named outright: left to itself, Lightning would take over requeueing inside any Slurm job.
-        environment: Any = LightningEnvironment()
-        if self.launcher:
-            environment = (
-                TorchElasticEnvironment()
-                if self.launcher == "torchrun"
-                else SLURMEnvironment(auto_requeue=False)
-            )
-        strategy: Any = "auto"
-        if self.world_size > 1:
-            strategy = DDPStrategy(broadcast_buffers=False, gradient_as_bucket_view=True)
-        return Trainer(
-            accelerator=self.kind,
-            devices=list(self.indices) if self.kind == "cuda" else len(self.indices),
-            num_nodes=self.num_nodes,
-            strategy=strategy,
-            plugins=[environment],
-            precision=precision,
-            callbacks=callbacks,
-            max_epochs=1,
-            logger=False,
-            benchmark=self.kind == "cuda",
-            inference_mode=False,
-            enable_checkpointing=False,
-            enable_model_summary=False,
-            enable_progress_bar=False,
-            **options,
-        )
 
 
 def _parse_devices(text: str, default: int, available: int) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ood_bench.algorithms.module import Algorithm
 from ood_bench.analysis.selection import find_rule
-from ood_bench.core.errors import UserError
+from ood_bench.core.errors import Diverged
 from ood_bench.core.terminal import say
 from ood_bench.datasets.datamodule import EnvironmentDataModule
 from ood_bench.runs.folder import Record
@@ -21,10 +21,6 @@ from ood_bench.runs.summary import describe_evaluation
 from ood_bench.runs.tracking import Tracker
 
 STEPS_BETWEEN_GPU_CHECKS = 50
-
-
-class Diverged(UserError):
-    """Training reached NaN or infinity."""
 
 
 class Recorder(Callback):

@@ -121,6 +121,14 @@ class Request(SharedOptions):
     hparams_seed: NonNegativeInt = 0
     """0 takes the default hyperparameters; any other number, a random draw."""
 
+    def seeded(self, n_seeds: int) -> list[Self]:
+        """Replica k adds k to the seed and to the trial seed."""
+        first_trial = self.seed if self.trial_seed is None else self.trial_seed
+        return [
+            self.model_copy(update={"seed": self.seed + k, "trial_seed": first_trial + k})
+            for k in range(n_seeds)
+        ]
+
     def spelt(self) -> Self:
         """With each name in its main spelling. Plug-ins must be loaded by now."""
         has_partition = self.partition is not None and self.partition.lower() != "none"

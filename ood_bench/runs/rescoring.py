@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ood_bench.core.errors import UserError
 from ood_bench.core.terminal import say, track
-from ood_bench.runs.assemble import load_trial
 from ood_bench.runs.flags import request_values
 from ood_bench.runs.folder import RunFolder
 from ood_bench.runs.job import Job
@@ -27,7 +26,7 @@ def predict_test_split(model: Model, run: Path, data_dir: str | None) -> tuple[T
     job = Job(request, folder.config(), folder)
     if job.data["fingerprint"] != stored["data"]["fingerprint"]:
         raise UserError(f"The data in {job.dataset.data_dir} is not what this run was scored on.")
-    trial = load_trial(job)
+    trial = job.load_trial()
     trial.inputs.to(model.device)
     is_test = torch.tensor([role == "test" for role in trial.roles])[trial.domain]
     rows = (is_test & ~trial.held_out).nonzero()[:, 0]

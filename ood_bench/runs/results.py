@@ -52,7 +52,7 @@ def write_result(job: Job, record: Record) -> None:
         "score": record["test_score"],
         "metric": data["metric"],
         "selection": rule.name,
-        "sees_test_data": rule.sees_test_data,
+        "sees_test_data": rule.sees_test_data or job.config.trains_on_test_inputs,
     }
     result |= {
         key: value for key, value in record.items() if key not in OF_PROGRESS and not key.startswith("env")

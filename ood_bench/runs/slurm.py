@@ -15,8 +15,9 @@ from ood_bench.core.command import Arguments, command
 from ood_bench.core.errors import UserError
 from ood_bench.core.files import digest
 from ood_bench.core.terminal import Progress, say
-from ood_bench.runs.pool import Stack, run_locally, stop_workers
+from ood_bench.runs.pool import run_locally, stop_workers
 from ood_bench.runs.request import Hardware, Tracking
+from ood_bench.runs.worker import Stack
 
 MAX_ARRAY_SIZE = 1000
 MAX_REQUEUES = 100

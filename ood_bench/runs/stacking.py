@@ -12,7 +12,6 @@ from ood_bench.core.hparams import build
 from ood_bench.networks.base import STACKABLE, Architecture
 from ood_bench.networks.create import is_stackable
 from ood_bench.networks.mlp import hidden_widths
-from ood_bench.runs.assemble import load_trial
 from ood_bench.runs.config import SEED_FIELDS
 from ood_bench.runs.job import Job
 from ood_bench.runs.placement import Placement
@@ -39,7 +38,7 @@ def stackable_groups(jobs: Sequence[Job]) -> list[list[Job]]:
 
 
 def _capacity(job: Job, placement: Placement) -> int:
-    config, trial = job.config, load_trial(job)
+    config, trial = job.config, job.load_trial()
     n_inputs = prod(trial.inputs.shape) if config.network in STACKABLE else WIDEST_BACKBONE
     hidden = hidden_widths(n_inputs, build(Architecture, config.hparams)) if config.network == "mlp" else []
     n_envs = config.n_envs or len(trial.environment_names)

@@ -5,6 +5,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from ood_bench.analysis.selection import find_rule
+from ood_bench.runs.config import ADAPTATION_LABEL
 from ood_bench.runs.folder import Record
 from ood_bench.runs.job import Job
 from ood_bench.runs.wandb_keys import metrics_by_domain
@@ -46,6 +47,7 @@ def describe_results(jobs: Sequence[Job]) -> str:
         lines.append(f"  Test: {', '.join(further)}")
     method = f"{config.partition} + {config.algorithm}" if config.partition else config.algorithm
     basis = f"step {first['step']}" if len(jobs) == 1 else f"mean ± standard error of {len(jobs)} seeds"
+    basis += f"; {ADAPTATION_LABEL}" * config.trains_on_test_inputs
     metric = first["metric"].replace("mse", "MSE")
     lines.append(
         f"{method} on {config.dataset}: test {metric} {_mean_of(results, 'score')} "
