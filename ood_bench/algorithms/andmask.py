@@ -1,10 +1,12 @@
 """Updating only where the environments agree."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Annotated
 
 import torch
 from pydantic import Field
+from torch import Tensor
 
 from ood_bench.algorithms.gradients import GradientAlgorithm
 from ood_bench.algorithms.module import Terms
@@ -20,10 +22,10 @@ class Masking(GradientAlgorithm):
         terms, by_environment = self.terms_and_gradients(batch)
         masked = []
         for parts in zip(*by_environment, strict=True):
-            gradients = torch.stack(parts).reshape(len(parts), len(self.seeds), -1)
-            agrees = (gradients.sign().mean(0).abs() >= self.penalty.tau).to(gradients.dtype)
-            kept = agrees * gradients.mean(0) / (agrees.mean(1, keepdim=True) + 1e-10)
-            masked.append(kept.view(parts[0].shape))
+            votes = reduce(Tensor.add_, (part.sign() for part in parts))
+            agrees = votes.div_(len(parts)).abs_().ge_(self.penalty.tau)
+            kept = self.mean_per_replica(agrees) + 1e-10
+            masked.append(agrees.mul_(reduce(torch.add, parts)).div_(len(parts) * kept))
         return terms._replace(risk=self.with_gradient(terms.risk, masked))
 
 

@@ -38,12 +38,10 @@ class InnerLoop(GradientAlgorithm):
         for index in range(self.n_environments):
             part = batch.environment(index)
             terms = super().terms(part)
-            for weight, gradient in zip(
-                self.weights, self.gradient(part, super().objective(part, terms)), strict=True
-            ):
-                weight.grad = torch.empty_like(weight).copy_(
-                    gradient
-                )  # The fused step needs the weight's layout.
+            gradient = self.gradient(part, super().objective(part, terms))
+            for weight, own in zip(self.weights, gradient, strict=True):
+                # The fused step needs the weight's layout.
+                weight.grad = own if own.stride() == weight.stride() else torch.empty_like(weight).copy_(own)
             self.scheduled_optimizer.step()
             self.scheduled_optimizer.zero_grad()
             torch.clear_autocast_cache()  # It holds the casts of the weights before the step.

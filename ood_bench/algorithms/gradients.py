@@ -1,12 +1,29 @@
 """The base of methods that work on the gradients of the network's parameters."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ood_bench.algorithms.module import Algorithm, Terms
 from ood_bench.datasets.batch import Batch
+
+
+def scale_per_replica(part: Tensor, factors: Tensor) -> Tensor:
+    """It keeps a channels-last layout, which flattening would copy."""
+    return part * factors.view(-1, *[1] * (part.ndim - 1))
+
+
+class _GivenGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, gradient: list[Tensor], *weights: Tensor) -> Tensor:
+        ctx.gradient = gradient
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *scales: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(scale_per_replica(part, scales[0]) for part in ctx.gradient)
 
 
 class GradientAlgorithm(Algorithm):
@@ -45,6 +62,8 @@ class GradientAlgorithm(Algorithm):
 
     def with_gradient(self, values: Tensor, gradient: Sequence[Tensor]) -> Tensor:
         """`values`, but with this gradient, so that the optimiser and DDP need no special case."""
-        pairs = zip(self.weights, gradient, strict=True)
-        product = sum((weight * part.detach()).reshape(len(values), -1).sum(1) for weight, part in pairs)
-        return values.detach() + (product - torch.as_tensor(product).detach())
+        return _GivenGradient.apply(values.detach(), [part.detach() for part in gradient], *self.weights)
+
+    def mean_per_replica(self, part: Tensor) -> Tensor:
+        """Of a tensor shaped like a parameter, ready to broadcast against it."""
+        return part.mean(tuple(range(len(self.seeds) > 1, part.ndim)), keepdim=True)

@@ -1,13 +1,14 @@
 """Pareto invariant risk minimisation."""
 
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Annotated
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
-from ood_bench.algorithms.gradients import GradientAlgorithm
+from ood_bench.algorithms.gradients import GradientAlgorithm, scale_per_replica
 from ood_bench.algorithms.irm import IRM
 from ood_bench.algorithms.module import Terms
 from ood_bench.algorithms.outputs import Outputs
@@ -69,9 +70,7 @@ class ParetoDescent(GradientAlgorithm):
                 preference / preference.sum(),
             ).to(rows)
             gradient = [
-                (shares.T[..., None] * torch.stack(parts).reshape(3, len(shares), -1))
-                .sum(0)
-                .view_as(parts[0])
+                reduce(torch.add, map(scale_per_replica, parts, shares.T))
                 for parts in zip(*gradients, strict=True)
             ]
         return Terms(self.with_gradient(risk, gradient), torch.zeros_like(risk), env_risks)
