@@ -74,10 +74,20 @@ def test_binary_environments_are_the_references_mistakes(partitioner):
 @pytest.mark.parametrize("n_classes", [2, 4])
 def test_the_default_reference_is_logistic_regression(n_classes):
     random = np.random.default_rng(0)
-    y = random.integers(n_classes, size=500)
-    X = random.normal(size=(500, n_classes)) + np.eye(n_classes)[y]
+    y = random.integers(n_classes, size=5000)
+    X = random.normal(size=(5000, n_classes)) + np.eye(n_classes)[y]
     expected = LogisticRegression().fit(X, y).predict(X) != y
-    assert (Errors().fit_predict(1000 * X + 7, y) == expected).mean() > 0.99
+    assert (Errors(random_state=0).fit_predict(1000 * X + 7, y) == expected).mean() > 0.98
+
+
+@pytest.mark.parametrize("partitioner", [EIIL, Errors])
+def test_rare_rows_are_found_in_features_so_wide_that_a_classifier_fits_every_row(partitioner):
+    X, y, rare = coloured(rows=300)
+    X = np.c_[X[:, :2].repeat(40, 1), np.zeros((300, 400))] + np.random.default_rng(1).normal(
+        0, 0.5, (300, 480)
+    )
+    assert LogisticRegression().fit(X, y).score(X, y) == 1
+    assert (partitioner(random_state=0).fit_predict(X, y) == rare).mean() > 0.9
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,7 @@ def test_a_failed_run_leaves_a_gap_and_a_failing_status(tmp_path, capsys):
         ("inco-figure-5", {"steps": 4, "rows": ["*noisy"]}),
         ("inco-figure-8", {"steps": 5}),
         ("decorr-figure-1", {}),
-        ("decorr-figure-2", {"steps": 2, "rows": ["IRM"], "columns": ["E = [23]"]}),
+        ("decorr-figure-2", {"steps": 2, "rows": ["IRM", "k-means*"], "columns": ["E = [23]"]}),
     ],
 )
 def test_a_figure_is_drawn(name, options, reproduce, tmp_path):
@@ -198,17 +198,15 @@ def test_table_3_runs_on_a_stand_in_for_vlcs(reproduce, stand_ins):
 
 def test_table_8_runs_on_a_stand_in_for_waterbirds(reproduce, stand_ins):
     hparams = TINY_RESNET["hparams"] | {"partition_features": "test_resnet"}
-    rows = ["ERM", "Random*", "k-means*", "Decorr*", "IRM", "V-REx"]
     lines, _ = reproduce(
         "decorr-table-8",
         data_dir=stand_ins,
-        rows=rows,
         n_seeds=1,
         steps=2,
         network="test_resnet",
         hparams=hparams,
     )
-    assert len(lines) == 18
+    assert len(lines) == 21
     for (row, _), line in lines.items():
         assert float(line["ours"]) <= float(lines[row, "worst group"]["ours"]) + 1e-9
 

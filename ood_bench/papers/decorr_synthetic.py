@@ -64,20 +64,23 @@ def decorr_table_3() -> Experiment:
 
 
 def decorr_figure_2() -> Experiment:
+    rows = {row: {} for row in ("ERM", "Random + IRM", "Decorr + IRM", "IRM")} | {
+        "k-means + IRM": {"partition_allow_one_class": True}
+    }
     cells = [
         Cell(
             row,
             f"E = {n_envs}",
-            [task_of(row, "RisksOfIRM", {"n_domains": n_envs}, n_envs)],
+            [task_of(row, "RisksOfIRM", {"n_domains": n_envs} | hparams, n_envs)],
             lambda run: 100 * last(run, "worst_case_error"),
         )
-        for row in ("ERM", "Random + IRM", "Decorr + IRM", "IRM")
+        for row, hparams in rows.items()
         for n_envs in range(2, 9)
     ]
     notes = [
         "The largest error, in per cent, over 5,000 new environments, each calculated exactly. Last step.",
         "IRM has the true environments. The paper prints no number.",
-        "EIIL and k-means are left out: the classes separate, so they make empty or one-class environments.",
+        "The classes separate: k-means makes one-class environments. EIIL, with an empty one, is left out.",
     ]
     draw = partial(draw_lines, "training environments", "worst-case error (%)")
     return Experiment(cells, notes, N_TRIALS, digits=1, seconds_per_step=0.0003, draw=draw)

@@ -14,6 +14,7 @@ from ood_bench.papers.reading import accuracy, last, source_of
 from ood_bench.runs.model import load_model
 
 CONSTANT = "The constant 1"
+CIDA_WIDTH = 800
 
 
 def _first_runs(results: Sequence[Result]) -> dict[str, Run]:
@@ -48,6 +49,7 @@ def inco_figure_5() -> Experiment:
     cells = []
     for row, (method, noise) in rows.items():
         hparams = {"noise_per_index": noise, "use_test_inputs": True, "stages": 4}
+        hparams |= {"width": CIDA_WIDTH, "adversary_width": CIDA_WIDTH}
         task = {"algorithm": method, "dataset": "Circle", "hparams": hparams}
         cells += [
             Cell(row, "source domains", [task], partial(over, range(N_SOURCES))),
@@ -57,10 +59,10 @@ def inco_figure_5() -> Experiment:
     notes = [
         "Accuracy in per cent at the last step. The paper prints no number; the figure shows the first seed.",
         "CIDA trains on the target domains' inputs and its own predictions for them, never their labels.",
-        "The network is far smaller than that of CIDA's authors, and trains for half their steps.",
+        "The network is a plain MLP; that of CIDA's authors embeds the domain's index apart.",
         "The paper gives no weight for InCo; it is 1 here.",
     ]
-    return Experiment(cells, notes, n_seeds=3, digits=1, seconds_per_step=0.004, draw=_draw_circle)
+    return Experiment(cells, notes, n_seeds=3, digits=1, seconds_per_step=0.06, draw=_draw_circle)
 
 
 def _draw_sine(figure: Figure, results: Sequence[Result]) -> None:
@@ -91,7 +93,7 @@ def inco_figure_8() -> Experiment:
 
     # 10,000 passes over the data, of 10 steps each
     shared = {"dataset": "Sine", "steps": 100_000, "hparams": {"warmup_steps": 1500}}
-    tasks = {method: shared | {"algorithm": method} for method in ("PAIR", "InCo")}
+    tasks = {method: shared | {"algorithm": method} for method in ("ERM", "PAIR", "InCo")}
     cells = [Cell(method, "test MSE", [task], last) for method, task in tasks.items()]
     cells.append(Cell(CONSTANT, "test MSE", [tasks["InCo"]], of_constant))
     notes = [

@@ -8,10 +8,12 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from ood_bench.core.errors import UserError
+from ood_bench.core.tasks import Task
 from ood_bench.partitioners import PARTITIONERS
 from ood_bench.partitioners.base import Partitioner
 from ood_bench.partitioners.inputs import Target, as_numpy, standardised
 
+_FOLDS = 3
 _STARTS = 16
 _MAX_SWEEPS = 100
 
@@ -23,34 +25,46 @@ def least_squares(X: Tensor, y: Tensor) -> Tensor:
     return (inverse @ (y.double() @ centred)).to(X)
 
 
-def reference_logits(X: Tensor, target: Target) -> Tensor:
-    """The given reference, else least squares or logistic regression on standardised columns."""
-    if target.reference is not None:
-        return target.reference
-    task, labels, Z = target.task, target.labels, standardised(X)
-    if task.n_classes == 0:
-        return (Z @ least_squares(Z, labels) + labels.mean())[:, None]
+def logistic_regression(Z: Tensor, labels: Tensor, task: Task) -> tuple[Tensor, Tensor]:
+    """The slopes and intercepts, with a unit L2 penalty on the slopes."""
 
     def unpack(flat: np.ndarray) -> tuple[Tensor, Tensor]:
         parameters = torch.from_numpy(flat).to(Z).view(-1, task.n_outputs)
-        return parameters[1:], Z @ parameters[1:] + parameters[0]
+        return parameters[1:], parameters[0]
 
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        slopes, logits = unpack(flat)
+        slopes, intercepts = unpack(flat)
+        logits = Z @ slopes + intercepts
         residual = task.loss_gradient(logits, labels)
         loss = task.loss(logits, labels).sum() + slopes.square().sum() / 2
         gradient = torch.cat([residual.sum(0, keepdim=True), Z.T @ residual + slopes])
         return float(loss) / len(Z), as_numpy(gradient).ravel().astype(np.float64) / len(Z)
 
     start = np.zeros((Z.shape[1] + 1) * task.n_outputs)
-    return unpack(minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 100}).x)[1]
+    return unpack(minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 100}).x)
+
+
+def reference_logits(X: Tensor, target: Target, random: np.random.Generator) -> Tensor:
+    """The given reference, else least squares or logistic regression on standardised columns."""
+    if target.reference is not None:
+        return target.reference
+    task, labels, Z = target.task, target.labels, standardised(X)
+    if task.n_classes == 0:
+        return (Z @ least_squares(Z, labels) + labels.mean())[:, None]
+    # On wide features a classifier makes no mistake on its own rows, so each is scored by one that lacks it.
+    fold = torch.from_numpy(random.permutation(len(Z)) % _FOLDS).to(Z.device)
+    logits = Z.new_empty(len(Z), task.n_outputs)
+    for index in range(_FOLDS):
+        slopes, intercepts = logistic_regression(Z[fold != index], labels[fold != index], task)
+        logits[fold == index] = Z[fold == index] @ slopes + intercepts
+    return logits
 
 
 def _both_sides(mistaken: Tensor, name: str) -> Tensor:
     if not mistaken.any():
         raise UserError(
             f"{name} leaves environment 1 empty, because the reference model fits every row. "
-            "Train the reference for fewer steps."
+            "Use a weaker reference, or another partitioner."
         )
     return mistaken
 
@@ -65,7 +79,8 @@ class Errors(Partitioner):
     def _partition_labelled(self, X: Tensor, target: Target, random: np.random.Generator) -> Tensor:
         if target.task.n_classes == 0:
             raise UserError("Errors needs classes, but y holds floats, which means regression.")
-        return _both_sides(target.task.predict(reference_logits(X, target)) != target.labels, "Errors")
+        logits = reference_logits(X, target, random)
+        return _both_sides(target.task.predict(logits) != target.labels, "Errors")
 
 
 @PARTITIONERS.register("EIIL")
@@ -85,7 +100,7 @@ class EIIL(Partitioner):
     per_feature: bool = True
 
     def _partition_labelled(self, X: Tensor, target: Target, random: np.random.Generator) -> Tensor:
-        logits = reference_logits(X, target)
+        logits = reference_logits(X, target, random)
         residual = target.task.loss_gradient(logits, target.labels)
         if target.task.n_classes or not self.per_feature:
             return _both_sides((residual * logits).sum(1) > 0, "EIIL")

@@ -24,7 +24,7 @@ from ood_bench.runs.placement import Placement
 
 PREFIX = "partition_"
 DEFAULT_BACKBONE = "resnet50.tv_in1k"
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
 
 
 @dataclass
@@ -33,6 +33,8 @@ class Partitioning:
     """`inputs`, `erm` (the last hidden layer of a briefly trained network) or a timm name.
     `auto` is ResNet-50 for image files and `inputs` otherwise."""
     partition_reference_steps: PositiveInt = 100
+    partition_allow_one_class: bool = False
+    """An environment of one class is otherwise an error, since no classifier is invariant across it."""
 
 
 def partition_hparams(partitioner: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,7 +96,7 @@ def _compute(trial: Trial, config: RunConfig, placement: Placement) -> dict[str,
     }
     partitioner = build(PARTITIONERS[str(config.partition)], settings)
     environment = partitioner.fit_predict(features, labels, logits)
-    if not partitioner.pure_environments:
+    if not (partitioner.pure_environments or config.hparams["partition_allow_one_class"]):
         check_environments(environment, labels)
     categories = {"domain": (trial.environment, trial.environment_names)}
     if trial.class_names:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+from ood_bench.analysis.notes import column_label
 from ood_bench.analysis.selection import find_rule
 from ood_bench.runs.config import ADAPTATION_LABEL
 from ood_bench.runs.folder import Record
@@ -51,7 +52,7 @@ def describe_results(jobs: Sequence[Job]) -> str:
     metric = first["metric"].replace("mse", "MSE")
     lines.append(
         f"{method} on {config.dataset}: test {metric} {_mean_of(results, 'score')} "
-        f"on held-out {' and '.join(config.test_envs)} "
+        f"on held-out {column_label(tuple(config.test_envs))} "
         f"({basis}; selection: {find_rule(config.selection).label})"
     )
     return "\n".join(lines)
