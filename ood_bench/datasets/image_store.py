@@ -1,6 +1,8 @@
 """Images decoded once into a cache, then held on the device or streamed from it."""
 
 import math
+import os
+import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -145,10 +147,12 @@ class ImageStore:
 
     def _from_disk(self, rows: Sequence[int]) -> Tensor:
         slots = np.zeros((len(rows), *self._slot), dtype=np.uint8)
+        places = self._index[list(rows), :3].tolist()
         with (self._folder / "pixels").open("rb", buffering=0) as pixels:
-            for slot, (offset, height, width) in zip(
-                slots, self._index[list(rows), :3].tolist(), strict=True
-            ):
+            # Asked for all at once, a disk fetches them in parallel.
+            for offset, height, width in places if sys.platform == "linux" else ():
+                os.posix_fadvise(pixels.fileno(), offset, 3 * height * width, os.POSIX_FADV_WILLNEED)
+            for slot, (offset, height, width) in zip(slots, places, strict=True):
                 pixels.seek(offset)
                 content = pixels.read(3 * height * width)
                 if len(content) != 3 * height * width:
