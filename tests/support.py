@@ -77,7 +77,7 @@ def write_image_tree(root, domains, classes, per_class=8, size=(40, 40)):
 
 def comparable_records(folder):
     """Flat, and without what depends on the clock or the folder."""
-    skipped = ("step_time", "examples_per_second", "args", "hparams", "env_risk")
+    skipped = ("step_time", "eval_time", "examples_per_second", "args", "hparams", "env_risk")
     return [
         {key: value for key, value in record.items() if key not in skipped} | record.get("env_risk", {})
         for record in read_records(folder)

@@ -100,16 +100,17 @@ class Recorder(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._elapsed = time.perf_counter() - self._clock
+        self._restart_clock()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        step = self.module.steps_done
+        step, eval_time = self.module.steps_done, time.perf_counter() - self._clock
         for replica, scores in enumerate(self.module.evaluation):
             if not all(map(math.isfinite, scores.values())):
                 self._fail(replica, f"The model's outputs became NaN or infinite at step {step}.")
         alive = [replica for replica in range(len(self.jobs)) if replica not in self.failures]
         for replica in alive:
             records = self.records[replica]
-            records.append(self._record(replica))
+            records.append(self._record(replica) | {"eval_time": eval_time})
             if self.writes[replica]:
                 if self.rule.choose(records, self.data.task.metric) is records[-1]:
                     self.selected[replica] = self.module.model.replica_state(replica)

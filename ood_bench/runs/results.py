@@ -20,6 +20,7 @@ OF_PROGRESS = (
     "penalty",
     "env_risk",
     "step_time",
+    "eval_time",
     "examples_per_second",
     "mem_gb",
     "epoch",

@@ -1,19 +1,17 @@
-"""Times `report` on generated run folders, and exits non-zero if it misses a target.
+"""Generated inputs of any size: tables, image folders and finished sweeps."""
 
-python scripts/benchmark_report.py [--runs 10000]
-"""
-
-import argparse
+import io
 import itertools
-import os
 import random
-import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+from PIL import Image
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 from records import DOMAINS, write_run
 
 EVALUATIONS = 18
@@ -54,31 +52,23 @@ def write_sweep(root: Path, runs: int, draws: int) -> None:
         )
 
 
-def meets(name: str, target: float, *arguments: str) -> bool:
-    started = time.perf_counter()
-    command = [sys.executable, "-m", "ood_bench.report", *arguments]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    seconds = time.perf_counter() - started
-    print(
-        f"{name:22} {seconds:5.2f} s (target {target:g}), {usage.ru_utime + usage.ru_stime:5.2f} s of CPU, "
-        f"{usage.ru_maxrss / 1024:4.0f} MB{', FAILED' if status else ''}"
-    )
-    return status == 0 and seconds < target
+def write_table(file: Path, n_rows: int) -> None:
+    """20 numbers, 4 categories of 10 values and a date, in 3 domains."""
+    draw = np.random.default_rng(0)
+    words = pa.array([f"kind {index}" for index in range(10)])
+    columns = {f"x{index}": draw.normal(size=n_rows).round(4) for index in range(20)}
+    columns |= {f"c{index}": words.take(draw.integers(0, 10, n_rows)) for index in range(4)}
+    columns["day"] = draw.integers(18_000, 19_000, n_rows).astype("datetime64[D]")
+    columns["site"] = draw.integers(0, 3, n_rows)
+    columns["label"] = columns["x0"] + draw.normal(size=n_rows) > 0
+    pyarrow.csv.write_csv(pa.table(columns), file)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=10_000)
-    runs = parser.parse_args().runs
-    met = [meets("--help", 1, "--help")]
-    for count, draws, target in ((72, 1, 2), (runs, 20, 10)):
-        with tempfile.TemporaryDirectory() as folder:
-            write_sweep(Path(folder), count, draws)
-            for form in ("terminal", "html"):
-                met.append(meets(f"{count} runs, {form}", target, folder, "--format", form))
-    sys.exit(not all(met))
-
-
-if __name__ == "__main__":
-    main()
+def write_images(root: Path, n_images: int) -> None:
+    """16 × 16 pixels, 4 domains, 5 classes."""
+    for index in range(20):
+        folder, content = root / f"domain{index % 4}" / f"class{index % 5}", io.BytesIO()
+        folder.mkdir(parents=True)
+        Image.effect_noise((16, 16), 10 + index).convert("RGB").save(content, "png")
+        for number in range(n_images // 20):
+            (folder / f"{number}.png").write_bytes(content.getvalue())

@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("pacs", type=Path)
     parser.add_argument("--steps", type=int, default=5001)
     parser.add_argument("--checkpoint_freq", type=int, default=300)
+    parser.add_argument("--features", action="store_true", help="only pass each image through the network")
     parser.add_argument("--workers", type=int, default=min(8, torch.get_num_threads()))
     arguments = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -46,7 +47,9 @@ def main() -> None:
 
     domains = sorted(path for path in arguments.pacs.iterdir() if path.is_dir())
     splits = [
-        random_split(ImageFolder(path, domain_transform(index, index < 3)), [0.8, 0.2])
+        random_split(
+            ImageFolder(path, domain_transform(index, index < 3 and not arguments.features)), [0.8, 0.2]
+        )
         for index, path in enumerate(domains)
     ]
     training = [
@@ -63,6 +66,16 @@ def main() -> None:
     network = timm.create_model("resnet50.tv_in1k", pretrained=True, num_classes=7).to(device).eval()
     optimizer = torch.optim.Adam(network.parameters(), 5e-5)
 
+    @torch.no_grad()
+    def evaluate() -> list[int]:
+        return [
+            sum((network(x.to(device)).argmax(1).cpu() == y).sum().item() for x, y in loader)
+            for loader in evaluation
+        ]
+
+    if arguments.features:
+        print(json.dumps({"correct": evaluate()}))
+        return
     step_times, evaluation_times, clock = [], [], time.perf_counter()
     for step, batches in enumerate(zip(*training, strict=True), 1):
         images, labels = (torch.cat(parts).to(device) for parts in zip(*batches, strict=True))
@@ -77,11 +90,7 @@ def main() -> None:
         step_times.append(time.perf_counter() - clock)
         if step % arguments.checkpoint_freq == 0 or step == arguments.steps:
             clock = time.perf_counter()
-            with torch.no_grad():
-                correct = [
-                    sum((network(x.to(device)).argmax(1).cpu() == y).sum().item() for x, y in loader)
-                    for loader in evaluation
-                ]
+            correct = evaluate()
             evaluation_times.append(time.perf_counter() - clock)
         clock = time.perf_counter()
     print(json.dumps({"steps": step_times, "evaluations": evaluation_times, "correct": correct}))

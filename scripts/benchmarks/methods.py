@@ -1,0 +1,72 @@
+"""A training step of every method, beside ERM's and DomainBed's."""
+
+import json
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Bench, python, section, show
+
+from ood_bench.algorithms import ALGORITHMS
+
+# These go through the network more than once, or through a second one.
+HEAVY = ("Fish", "ANDMask", "IGA", "MIRO", "PAIR")
+IN_DOMAINBED = ("Fish", "ANDMask", "IGA")
+ROUNDS = 2
+
+
+def _step_time(name: str, dataset: str, **flags: Any) -> float:
+    """The fastest step, which other work on the machine disturbs least."""
+    import torch
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    from ood_bench import create_algorithm, create_datamodule
+    from ood_bench.runs.placement import Placement
+    from ood_bench.runs.request import Hardware
+    from ood_bench.runs.trainer import fit
+
+    placement, ends = Placement.of(Hardware()), []
+
+    def note_end(*_: object) -> None:
+        if placement.kind == "cuda":
+            torch.cuda.synchronize()
+        ends.append(time.perf_counter())
+
+    data = create_datamodule(dataset, **flags)
+    fit(
+        create_algorithm(name, data, warmup_steps=0, weight=1e-3),
+        data,
+        placement,
+        precision=placement.precision("auto", allows_mixed=data.holds_images),
+        callbacks=[LambdaCallback(on_train_batch_end=note_end)],
+        limit_val_batches=0,
+    )
+    return min(end - start for start, end in pairwise(ends))
+
+
+@section
+def methods(bench: Bench) -> None:
+    # JTT's step is ERM's on other rows, and so is DFR's.
+    names = [name for name in ALGORITHMS.names() if name not in ("JTT", "DFR")]
+    images = {"dataset": "NoisyPACS", "data_dir": str(bench.pacs(100))}
+    sizes = {
+        "an MLP on 2 × 128 digits": {"dataset": "ColoredDigits", "steps": 50, "hparams": {"batch_size": 128}},
+        "ResNet-50 on 3 × 8 images": images | {"steps": 4, "hparams": {"batch_size": 8}},
+    }
+    for size, flags in sizes.items():
+        rounds = [{name: _step_time(name, **flags) for name in names} for _ in range(ROUNDS)]
+        times = {name: min(each[name] for each in rounds) for name in names}
+        light = sorted(set(names) - {*HEAVY, "ERM"}, key=times.get)
+        labels = {light[len(light) // 2]: "the median", light[-1]: "the slowest"}
+        for name, label in labels.items():
+            what = f"A step of {size}: {name}, {label} of {len(light)} one-pass methods"
+            show(what, times[name], times["ERM"], "ERM")
+        for name in HEAVY:
+            show(f"The same: {name}", times[name], times["ERM"], "ERM")
+    if clone := bench.options.domainbed:
+        for batch_size, compared in ((8, ("ERM", *IN_DOMAINBED)), (32, ("Fish", "ANDMask"))):
+            script = Path(__file__).with_name("domainbed_steps.py")
+            for name, theirs in json.loads(python(script, clone, batch_size, *compared).value).items():
+                ours = _step_time(name, **images, steps=3, hparams={"batch_size": batch_size})
+                show(f"{name}, ResNet-50 on 3 × {batch_size} images", ours, theirs, "DomainBed")
