@@ -7,10 +7,11 @@ from ood_bench.analysis.comparison import Comparison, compare
 from ood_bench.analysis.loading import load_runs
 from ood_bench.analysis.notes import notes
 from ood_bench.analysis.selection import REPORT_RULES, find_rule
-from ood_bench.analysis.tables import RENDERERS, printable
+from ood_bench.analysis.tables import RENDERERS
 from ood_bench.core.command import Arguments, Parser, command, command_parser
 from ood_bench.core.errors import UserError, match_name
 from ood_bench.core.terminal import say
+from ood_bench.core.text import printable
 
 FORMATS = (*RENDERERS, "html")
 FORMAT_OF_SUFFIX = {".csv": "csv", ".md": "markdown", ".tex": "latex", ".html": "html"}

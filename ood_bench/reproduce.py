@@ -4,10 +4,11 @@ import sys
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from ood_bench.analysis.tables import RENDERERS, printable
+from ood_bench.analysis.tables import RENDERERS
 from ood_bench.core.command import EXIT_FAILED, Arguments, command
 from ood_bench.core.errors import match_name
 from ood_bench.core.terminal import say
+from ood_bench.core.text import printable
 from ood_bench.papers import EXPERIMENTS, create_experiment
 from ood_bench.papers.experiment import Experiment
 from ood_bench.papers.presentation import flat_table, save_figure, wide_table

@@ -9,15 +9,18 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
 from graphlib import TopologicalSorter
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from support import read_json, run
+from records import report_rows
+from support import read_json, run, train
 
 from ood_bench.algorithms import ALGORITHMS
 from ood_bench.datasets import DATASETS
+from ood_bench.runs.folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 LAYER_OF = {
@@ -116,6 +119,32 @@ def test_the_walk_throughs_run(tmp_path, monkeypatch, capsys):
     assert 0 < runpy.run_path("own_trainer.py")["module"].evaluation[0]["test_score"] < 1
 
 
+def documented(*verbs):
+    pattern = rf"^python -m ood_bench\.((?:{'|'.join(verbs)}) .*)"
+    lines = {line for page in PAGES for line in re.findall(pattern, page.read_text(), re.MULTILINE)}
+    # Those on the user's own files are run by the walk-throughs.
+    return sorted(line for line in lines if not re.search("--(plugin|data_dir|devices)", line))
+
+
+@pytest.mark.parametrize("line", documented("train", "sweep", "reproduce"))
+def test_each_documented_command_names_valid_runs(line, tmp_path, monkeypatch, capsys):
+    class Planned(Exception):
+        pass
+
+    def stop(jobs, *_):
+        raise Planned(jobs)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("ood_bench.runs.execute.execute", stop)
+    monkeypatch.setattr("ood_bench.runs.launch.launch", stop)
+    try:
+        run(*shlex.split(line, comments=True))
+    except Planned as planned:
+        assert planned.args[0]
+    else:
+        assert re.search("runs|inco-table-1", capsys.readouterr().out)
+
+
 def test_a_folder_of_format_1_opens_whole(tmp_path, capsys):
     folder = shutil.copytree(ROOT / "tests/stored_run", tmp_path / "run")
     score = read_json(folder / "result.json")["score"]
@@ -123,6 +152,13 @@ def test_a_folder_of_format_1_opens_whole(tmp_path, capsys):
     assert f"{100 * score:.1f}%" in capsys.readouterr().out
     run("report", folder, format="csv")
     assert f"{score:.3f}"[:-1] in capsys.readouterr().out
+
+
+def test_a_run_of_format_1_keeps_its_folder_name_and_pools_with_a_new_seed(tmp_path):
+    old = RunFolder(shutil.copytree(ROOT / "tests/stored_run", tmp_path / "old"))
+    train(tmp_path / "new", config=old.config_file, seed=1)
+    assert replace(RunFolder(tmp_path / "new").config(), seed=0).folder_name == old.config().folder_name
+    assert [row["n"] for row in report_rows(tmp_path)] == ["2"]
 
 
 def test_installing_pins_nothing_and_a_run_records_the_versions_that_it_had(tmp_path):

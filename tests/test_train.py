@@ -1,5 +1,6 @@
 """The train command, as a user meets it."""
 
+import json
 import subprocess
 import sys
 
@@ -229,3 +230,20 @@ def test_help_and_mistyped_names_do_not_load_torch(words):
 def test_the_verb_command_reaches_train(tmp_path):
     run("__main__", "train", output_dir=tmp_path, wandb_mode="disabled", **TOY)
     assert read_json(tmp_path / "result.json")["metric"] == "accuracy"
+
+
+@pytest.mark.parametrize("hparams_seed", [0, 1])
+def test_a_config_keeps_its_searched_values_until_another_draw_is_asked_for(hparams_seed, tmp_path):
+    train(tmp_path / "first", steps=1, hparams_seed=hparams_seed, **TOY)
+    stored = read_json(tmp_path / "first/config.json")
+    stored["hparams"]["lr"] = 0.0123
+    (tmp_path / "edited.json").write_text(json.dumps(stored))
+
+    def config_with(name, **flags):
+        train(tmp_path / name, config=tmp_path / "edited.json", **flags)
+        return read_json(tmp_path / name / "config.json")
+
+    again = config_with("again")
+    assert (again["hparams"], again["searched"]) == (stored["hparams"], stored["searched"])
+    assert config_with("drawn", hparams_seed=2)["hparams"]["lr"] != 0.0123
+    assert config_with("pinned", hparams={"lr": 0.5})["hparams"]["lr"] == 0.5

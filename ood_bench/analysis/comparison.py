@@ -122,7 +122,7 @@ def _settings(run: Run, searched: Iterable[str]) -> Settings:
     config = run.config
     return (
         {key: value for key, value in vars(config).items() if key not in _NOT_OF_A_ROW}
-        | {f"hparams.{key}": value for key, value in config.hparams.items()}
+        | {f"hparams.{key}": value for key, value in config.telling_hparams.items()}
         | {f"hparams.{key}": SEARCHED for key in searched}
         | {f"code.{key}": value for key, value in config.code.items()}
     )

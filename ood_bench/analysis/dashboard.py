@@ -17,7 +17,7 @@ from ood_bench.core.errors import UserError
 from ood_bench.core.files import digest
 from ood_bench.core.terminal import say, track
 from ood_bench.runs.folder import RunFolder
-from ood_bench.runs.wandb_keys import STEP_KEY, curve_values, flat_config, run_id, summary_values
+from ood_bench.runs.wandb_keys import PRIVATE, STEP_KEY, curve_values, flat_config, run_id, summary_values
 
 SECONDS_TO_WAIT = 60
 WORKSPACE_KEY = "workspace_url"
@@ -46,12 +46,8 @@ class Destination:
             finish_timeout=10 * SECONDS_TO_WAIT,
             finish_timeout_raises=True,
             silent=True,
-            console="off",
-            # These would describe the upload, not the training.
-            disable_git=True,
-            x_disable_meta=True,
-            x_disable_stats=True,
-            x_save_requirements=False,
+            x_disable_stats=True,  # These would describe the upload, not the training.
+            **PRIVATE,
         )
         return wandb.init(
             id=identifier,

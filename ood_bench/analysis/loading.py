@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ood_bench.analysis.domainbed import read_domainbed
 from ood_bench.analysis.run import Run
-from ood_bench.analysis.tables import printable
 from ood_bench.core.errors import UserError
 from ood_bench.core.terminal import say
+from ood_bench.core.text import printable
 from ood_bench.runs.config import RunConfig
 from ood_bench.runs.folder import Record, RunFolder
 

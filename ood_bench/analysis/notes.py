@@ -1,14 +1,14 @@
 """What a reader must know beside a table: its protocol, and every run that is not in it."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from ood_bench.analysis.cells import DISCARDED, LACKS_COMPANIONS, Cell, grouped
 from ood_bench.analysis.comparison import Column, Comparison
 from ood_bench.analysis.selection import LEAVE_ONE_OUT
+from ood_bench.core.text import some
 
 FULL_TRIALS, FULL_DRAWS = 3, 20
-MOST_NAMED = 8
 
 
 def counted(count: int, noun: str) -> str:
@@ -17,12 +17,6 @@ def counted(count: int, noun: str) -> str:
 
 def column_label(column: Column) -> str:
     return "+".join(column) if len(column) <= 3 else f"{column[0]}…{column[-1]} ({len(column)} domains)"
-
-
-def _some(names: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    rest = len(distinct) - MOST_NAMED
-    return "; ".join(distinct[:MOST_NAMED]) + (f"; and {rest} more" if rest > 0 else "")
 
 
 def _span(counts: list[int], noun: str) -> str:
@@ -57,7 +51,7 @@ def _gaps(named: list[tuple[str, Cell]]) -> Iterator[str]:
             state = f"with {reason}, which this rule needs (--selection chooses another)"
         else:
             state = f"with {reason}" if " " in reason else reason
-        yield f"{runs} {state}: {_some(f'{name} ({count})' for name, count in counts)}."
+        yield f"{runs} {state}: {some([f'{name} ({count})' for name, count in counts], '; ')}."
 
 
 def _wanted(comparison: Comparison) -> Iterator[str]:
@@ -69,7 +63,9 @@ def _wanted(comparison: Comparison) -> Iterator[str]:
     }
     if not wanted:
         return
-    pairs = _some(f"{row.label} on {'+'.join(sorted(pair))}" for row, pair, _ in wanted)
+    pairs = some(
+        list(dict.fromkeys(f"{row.label} on {'+'.join(sorted(pair))}" for row, pair, _ in wanted)), "; "
+    )
     yield f"Leave-one-out lacks {counted(len(wanted), 'finished run')} with two test domains: {pairs}."
     run, domain = next(iter(wanted.values()))
     if run.imported:
@@ -100,4 +96,4 @@ def _left_out(comparison: Comparison) -> Iterator[str]:
     if comparison.duplicates:
         yield f"Left out: {counted(comparison.duplicates, 'duplicate')} of runs that are counted once."
     if len(folders := sorted({str(run.data.get("data_dir")) for run in comparison.runs})) > 1:
-        yield f"DomainBed records no fingerprint, so these are taken to hold the same data: {_some(folders)}."
+        yield f"DomainBed records no fingerprint, so these are taken to hold the same data: {some(folders, '; ')}."

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 from rich.cells import cell_len
 
+from ood_bench.core.text import printable
+
 Value = str | float | None
 
 
@@ -24,11 +26,6 @@ class Table:
     notes: Sequence[str] = field(default_factory=list)
     text_columns: int = 1
     """This many columns are set flush left, the rest flush right."""
-
-
-def printable(value: Value) -> str:
-    """One line, without the control characters that a terminal would obey."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", "" if value is None else str(value))
 
 
 def _terminal_table(table: Table) -> str:

@@ -9,10 +9,11 @@ import numpy as np
 
 from ood_bench.core.errors import UserError
 from ood_bench.core.terminal import say
+from ood_bench.core.text import listed, some
 from ood_bench.datasets.base import register_dataset
 from ood_bench.datasets.image_folders import Example, ImageDataset, images_beside, images_in
 from ood_bench.datasets.manifest import read_manifest
-from ood_bench.datasets.own import TEST, TRAIN, UsersOwn, check_spellings, draw_test_rows, some
+from ood_bench.datasets.own import TEST, TRAIN, UsersOwn, check_spellings, draw_test_rows
 from ood_bench.datasets.source import Source
 
 BY_DOMAIN, BY_CLASS = "domain/class/image", "class/image"
@@ -20,8 +21,7 @@ BY_DOMAIN, BY_CLASS = "domain/class/image", "class/image"
 
 def _wrong_level(files: Sequence[Path], layout: str, advice: str = "") -> UserError:
     return UserError(
-        f"These files are at the wrong level for {layout}. Move or remove them{advice}:\n  "
-        + some(files, "\n  ")
+        f"These files are at the wrong level for {layout}. Move or remove them{advice}:{listed(files)}"
     )
 
 

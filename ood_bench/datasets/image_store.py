@@ -18,19 +18,12 @@ from ood_bench.core.devices import CPU, send
 from ood_bench.core.errors import UserError
 from ood_bench.core.files import cache_dir, cached
 from ood_bench.core.terminal import Progress, say
+from ood_bench.core.text import listed
 from ood_bench.datasets.decoding import Decoded, decode, decode_cut_off
 
 CACHE_FORMAT = 1
 CHUNK = 512
 SHARE_OF_FREE_GPU_MEMORY = 0.3
-MAX_FILES_NAMED = 20
-
-
-def _name_files(problems: Sequence[str]) -> str:
-    more = len(problems) - MAX_FILES_NAMED
-    return "".join(f"\n  {line}" for line in problems[:MAX_FILES_NAMED]) + (
-        f"\n  and {more} more" * (more > 0)
-    )
 
 
 def _decode_all(files: Sequence[Path], max_side: int, folder: Path) -> None:
@@ -64,7 +57,7 @@ def _decode_all(files: Sequence[Path], max_side: int, folder: Path) -> None:
                 pixels.write(image.pixels.data)
             progress.advance(min(CHUNK, len(files) - start))
     if is_fatal:
-        raise UserError(f"These images can't be read whole. Mend or remove them:{_name_files(problems)}")
+        raise UserError(f"These images can't be read whole. Mend or remove them:{listed(problems)}")
     np.save(folder / "index.npy", index)
 
 
@@ -102,7 +95,7 @@ class ImageStore:
     def _index(self) -> np.ndarray:
         index = np.load(self._folder / "index.npy")
         if cut_off := [str(self.files[row]) for row in np.flatnonzero(index[:, 5]).tolist()]:
-            say(f"These images are cut off, and are used as far as they go:{_name_files(cut_off)}")
+            say(f"These images are cut off, and are used as far as they go:{listed(cut_off)}")
         return index
 
     @cached_property

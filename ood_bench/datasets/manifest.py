@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from ood_bench.core.terminal import say
+from ood_bench.core.text import some
 from ood_bench.datasets.image_folders import Example
-from ood_bench.datasets.own import TEST, TRAIN, VALIDATION_NAMES, some
+from ood_bench.datasets.own import TEST, TRAIN, VALIDATION_NAMES
 from ood_bench.datasets.table_reader import Reading, TableReader
 
 OPTIONAL_COLUMNS = ("domain", "group", "split")

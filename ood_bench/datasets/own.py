@@ -1,6 +1,5 @@
 """What a user's table and a user's images have in common."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from ood_bench.core.errors import UserError
 from ood_bench.core.terminal import say
+from ood_bench.core.text import CONTROL, some
 from ood_bench.datasets.base import Dataset
 from ood_bench.datasets.table_files import plain
 
@@ -16,16 +16,6 @@ TRAIN, TEST = "train", "test"
 VALIDATION_NAMES = ("val", "valid", "validation", "dev")
 TEST_SHARE = 0.2
 MAX_DOMAINS = 200
-MAX_NAMED = 10
-
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def some(names: Sequence[object], separator: str = ", ") -> str:
-    more = len(names) - MAX_NAMED
-    return separator.join(
-        _CONTROL.sub("?", str(name)) for name in names[:MAX_NAMED]
-    ) + f" and {more:,} more" * (more > 0)
 
 
 def draw_test_rows(strata: np.ndarray) -> np.ndarray:
@@ -43,7 +33,7 @@ def check_spellings(kind: str, names: Iterable[str]) -> None:
     """Merging such names would relabel data, and keeping them apart would most likely be wrong."""
     first: dict[str, str] = {}
     for name in names:
-        if _CONTROL.search(name):
+        if CONTROL.search(name):
             raise UserError(f"The {kind} name {name!a} holds a line break or another control character.")
         key = plain(name).replace("_", "")
         if (other := first.setdefault(key, name)) != name:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ood_bench.core.errors import UserError
 from ood_bench.core.terminal import say
-from ood_bench.datasets.own import some
+from ood_bench.core.text import some
 from ood_bench.datasets.table_files import plain
 from ood_bench.datasets.table_reader import Kind, Reading, TableReader
 

@@ -64,9 +64,8 @@ def decorr_table_3() -> Experiment:
 
 
 def decorr_figure_2() -> Experiment:
-    rows = {row: {} for row in ("ERM", "Random + IRM", "Decorr + IRM", "IRM")} | {
-        "k-means + IRM": {"partition_allow_one_class": True}
-    }
+    rows: dict[str, dict[str, bool]] = {row: {} for row in ("ERM", "Random + IRM", "Decorr + IRM", "IRM")}
+    rows["k-means + IRM"] = {"partition_allow_one_class": True}
     cells = [
         Cell(
             row,

@@ -11,6 +11,8 @@ from ood_bench.core.files import digest
 SEED_FIELDS = ("seed", "trial_seed", "hparams_seed")
 # These say where settings and data came from. Two runs that differ only in them are the same run.
 PROVENANCE_FIELDS = ("recipe", "searched", "data_path")
+# Each hyperparameter that older runs lack, with the value that behaves as they did.
+ADDED_HPARAMS = {"partition_allow_one_class": False}
 ADAPTATION_LABEL = "trains on test inputs"
 
 
@@ -46,11 +48,19 @@ class RunConfig:
         return cls(**{key: stored[key] for key in cls.__dataclass_fields__ if key in stored})
 
     def identity(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key not in PROVENANCE_FIELDS}
+        settings = {key: value for key, value in asdict(self).items() if key not in PROVENANCE_FIELDS}
+        return settings | {"hparams": self.telling_hparams}
+
+    @property
+    def telling_hparams(self) -> dict[str, Any]:
+        """Those by which runs differ, whichever release made them."""
+        return {
+            key: value for key, value in self.hparams.items() if (key, value) not in ADDED_HPARAMS.items()
+        }
 
     def differences(self, other: "RunConfig") -> list[str]:
         """Each setting in which `other` differs, as text."""
-        ours, theirs = (config.identity() | config.hparams for config in (self, other))
+        ours, theirs = (config.identity() | config.telling_hparams for config in (self, other))
         keys = [key for key in ours | theirs if key != "hparams" and ours.get(key) != theirs.get(key)]
         return [f"{key}: {ours.get(key)!r} → {theirs.get(key)!r}" for key in keys]
 

@@ -9,7 +9,7 @@ from ood_bench.core.command import Arguments, command_parser
 from ood_bench.core.errors import match_name
 from ood_bench.runs.config import RunConfig
 from ood_bench.runs.layers import merge, parse_mapping, read_layer
-from ood_bench.runs.request import Options, Request
+from ood_bench.runs.request import Options, Request, draw_key
 
 T = TypeVar("T", bound=Options)
 
@@ -17,10 +17,10 @@ T = TypeVar("T", bound=Options)
 def request_values(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that ask again for the run of a config.json."""
     values = {key: stored[key] for key in RunConfig.__dataclass_fields__ if key in Request.model_fields}
-    # Only the searched hyperparameters are left to be drawn again, so that the run stays part of its search.
-    values["hparams"] = {
-        key: value for key, value in stored["hparams"].items() if key not in stored["searched"]
-    }
+    # The searched hyperparameters are not pinned, so that the run stays part of its search.
+    drawn = {key: value for key, value in stored["hparams"].items() if key in stored["searched"]}
+    values["hparams"] = {key: value for key, value in stored["hparams"].items() if key not in drawn}
+    values["stored_draw"] = draw_key(stored), drawn
     is_here = stored["data_path"] or Path(stored["data_dir"]).exists()
     return values | {
         "noise": stored["noise"] or [0.0],
@@ -44,6 +44,8 @@ def parse_flags(
     for name, field in sorted(
         fields.items(), key=lambda item: not item[0].startswith(("algorithm", "dataset"))
     ):
+        if field.exclude:
+            continue
         form: dict[str, Any] = {"metavar": name.split("_")[-1].upper()}
         if field.annotation is bool:
             form = {"action": "store_const", "const": True}

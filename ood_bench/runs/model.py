@@ -18,10 +18,10 @@ from ood_bench.core.errors import UserError
 from ood_bench.core.hparams import build
 from ood_bench.core.tasks import Task
 from ood_bench.core.terminal import Progress, say
+from ood_bench.core.text import listed, some
 from ood_bench.datasets.augmentation import plain_parameters, render
 from ood_bench.datasets.decoding import decode, decode_cut_off
 from ood_bench.datasets.image_folders import images_in
-from ood_bench.datasets.own import some
 from ood_bench.datasets.table_encoder import Encoder
 from ood_bench.datasets.table_reader import TableReader
 from ood_bench.networks.base import STACKABLE, Architecture
@@ -140,7 +140,7 @@ class Model:
                     yield torch.cat(views)
                 progress.advance(len(part))
         if unreadable:
-            raise UserError("These images can't be read. Mend or remove them:\n  " + some(unreadable, "\n  "))
+            raise UserError("These images can't be read. Mend or remove them:" + listed(unreadable))
 
     def read_table(self, table: Any) -> TableReader:
         """From a path or a DataFrame, with the reading settings of the run."""

@@ -107,6 +107,12 @@ class SharedOptions(DataOptions):
     """As Lightning names it. auto is bf16-mixed for image data where the hardware has it, else 32-true."""
 
 
+def draw_key(settings: Mapping[str, Any]) -> list[Any]:
+    """What decides the searched hyperparameters."""
+    draw = [settings["hparams_seed"], settings["trial_seed"]] if settings["hparams_seed"] else None
+    return [settings["algorithm"], settings["dataset"], settings["recipe"], draw]
+
+
 class Request(SharedOptions):
     algorithm: str = "ERM"
     """The method, such as InCo, ERM, IRM or VREx."""
@@ -120,6 +126,8 @@ class Request(SharedOptions):
     """Decides splits, fixed noise, generated data and partitions. Default: the seed."""
     hparams_seed: NonNegativeInt = 0
     """0 takes the default hyperparameters; any other number, a random draw."""
+    stored_draw: tuple[list[Any], dict[str, Any]] | None = Field(default=None, exclude=True)
+    """From a config.json: the `draw_key` of its run, and its values of the searched hyperparameters."""
 
     def seeded(self, n_seeds: int) -> list[Self]:
         """Replica k adds k to the seed and to the trial seed."""

@@ -24,7 +24,7 @@ from ood_bench.runs.config import RunConfig
 from ood_bench.runs.layers import merge, recipe_layers
 from ood_bench.runs.partitioning import partition_hparams
 from ood_bench.runs.plugins import code_hashes, load_plugins
-from ood_bench.runs.request import Request
+from ood_bench.runs.request import Request, draw_key
 
 BASE = {"network": "mlp", "steps": 5001, "checkpoint_freq": 100, "holdout_fraction": 0.2}
 OVERRIDABLE = (
@@ -126,6 +126,9 @@ def _hparams(
         values |= {
             key: draws[key](Random(seed_hash(request.hparams_seed, trial_seed, key))) for key in searched
         }
+    if request.stored_draw and request.stored_draw[0] == draw_key(vars(request) | {"trial_seed": trial_seed}):
+        # A recipe may have changed since, or the user may have edited the file.
+        values |= request.stored_draw[1]
     values |= given
     for settings in _settings_classes(request):
         values |= asdict(hp.build(settings, values))

@@ -10,7 +10,7 @@ from ood_bench.core.terminal import say
 from ood_bench.runs.folder import Record
 from ood_bench.runs.job import Job
 from ood_bench.runs.request import Tracking
-from ood_bench.runs.wandb_keys import STEP_KEY, curve_values, flat_config, run_id, summary_values
+from ood_bench.runs.wandb_keys import PRIVATE, STEP_KEY, curve_values, flat_config, run_id, summary_values
 
 SECONDS_TO_WAIT = 30
 
@@ -55,13 +55,9 @@ class Tracker:
         settings = wandb.Settings(
             silent=mode == "offline",
             quiet=True,
-            console="off",
-            disable_git=True,
-            save_code=False,
-            x_disable_meta=True,
-            x_save_requirements=False,
             init_timeout=SECONDS_TO_WAIT,
             finish_timeout=SECONDS_TO_WAIT,
+            **PRIVATE,
         )
         if mode == "online" and not wandb.login(prompt=False, verify=False):
             raise RuntimeError("no API key; run `wandb login` or set WANDB_API_KEY")

@@ -7,6 +7,14 @@ from ood_bench.runs.config import RunConfig
 from ood_bench.runs.folder import Record
 
 STEP_KEY = "trainer/global_step"
+# W&B would otherwise send the console, the code, the git remote, the command line and the installed packages.
+PRIVATE: dict[str, Any] = {
+    "console": "off",
+    "disable_git": True,
+    "save_code": False,
+    "x_disable_meta": True,
+    "x_save_requirements": False,
+}
 _CURVE_OF = {
     "loss": "train/loss",
     "risk": "train/risk",
