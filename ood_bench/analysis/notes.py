@@ -96,4 +96,5 @@ def _left_out(comparison: Comparison) -> Iterator[str]:
     if comparison.duplicates:
         yield f"Left out: {counted(comparison.duplicates, 'duplicate')} of runs that are counted once."
     if len(folders := sorted({str(run.data.get("data_dir")) for run in comparison.runs})) > 1:
-        yield f"DomainBed records no fingerprint, so these are taken to hold the same data: {some(folders, '; ')}."
+        named = some(folders, "; ")
+        yield f"DomainBed records no fingerprint, so these are taken to hold the same data: {named}."
