@@ -3,9 +3,10 @@ import io
 import shutil
 import subprocess
 import time
+import weakref
 
 import pytest
-from support import TOY, command_line, comparable_records, read_json, run, train
+from support import TINY_RESNET, TOY, command_line, comparable_records, read_json, run, train
 
 SWEEP = {"datasets": "Toy", "plugin": TOY["plugin"], "accelerator": "cpu"}
 
@@ -141,3 +142,15 @@ def test_a_slurm_sweep_survives_a_requeue(tmp_path, request):
     assert comparable_records(next(tmp_path.glob("sweep/*InCo*seed1*"))) == comparable_records(
         tmp_path / "local/seed_1"
     )
+
+
+def test_a_process_that_trains_many_runs_holds_one_network_at_a_time(tiny_pacs, tmp_path, monkeypatch):
+    networks, alive = weakref.WeakSet(), []
+
+    def note(module):
+        networks.add(module.network)
+        alive.append(len(networks))
+
+    monkeypatch.setattr("ood_bench.algorithms.module.Algorithm.on_train_start", note)
+    train(tmp_path, dataset="PACS", data_dir=tiny_pacs, steps=1, n_seeds=4, **TINY_RESNET)
+    assert alive == [1, 1, 1, 1]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from scipy.optimize import minimize
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from ood_bench.core.errors import UserError
@@ -41,7 +42,9 @@ def logistic_regression(Z: Tensor, labels: Tensor, task: Task) -> tuple[Tensor, 
         return float(loss) / len(Z), as_numpy(gradient).ravel().astype(np.float64) / len(Z)
 
     start = np.zeros((Z.shape[1] + 1) * task.n_outputs)
-    return unpack(minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 100}).x)
+    # SciPy's idle threads would spin against torch's, and make this several times slower.
+    with threadpool_limits({"libscipy_openblas": 1, "libopenblas": 1}):
+        return unpack(minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 100}).x)
 
 
 def reference_logits(X: Tensor, target: Target, random: np.random.Generator) -> Tensor:

@@ -1,13 +1,26 @@
 """Taking jobs to completion: each unfinished stack is locked and trained."""
 
+import gc
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cache
 
 from ood_bench.core.errors import Diverged
 from ood_bench.runs.job import Job
 from ood_bench.runs.placement import Placement
 from ood_bench.runs.request import Tracking
 from ood_bench.runs.stacking import unfinished_stacks
+
+
+@cache
+def _exempt_the_libraries_from_collection() -> None:
+    gc.freeze()
+
+
+def _free_earlier_runs() -> None:
+    """A module and its Trainer refer to each other, and Python may leave such pairs for hundreds of runs."""
+    _exempt_the_libraries_from_collection()
+    gc.collect()
 
 
 def execute_stack(stack: Sequence[Job], placement: Placement, tracking: Tracking, wait: bool = False) -> None:
@@ -22,6 +35,7 @@ def execute_stack(stack: Sequence[Job], placement: Placement, tracking: Tracking
             # Only now: finished runs, and a sweep's own process, have no use for Lightning.
             from ood_bench.runs.training import train_stack
 
+            _free_earlier_runs()
             train_stack(stack, placement, tracking)
 
 
@@ -34,6 +48,6 @@ def execute(jobs: Sequence[Job], placement: Placement, tracking: Tracking) -> No
         try:
             execute_stack(stack, placement, tracking)
         except Diverged as error:
-            diverged.append(error)
+            diverged.append(error.with_traceback(None))
     if diverged:
         raise diverged[0]

@@ -68,6 +68,8 @@ class Recorder(Callback):
                 # Whatever is newer than the checkpoint will be recorded again.
                 job.folder.replace_records(records)
                 job.folder.failure_file.unlink(missing_ok=True)
+        if pl_module.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(pl_module.device)  # A sweep's worker has had other runs.
         self._restart_clock()
         self._elapsed, self._timed_steps = 0.0, 0
 

@@ -1,5 +1,6 @@
 """A training step of every method, beside ERM's and DomainBed's."""
 
+import gc
 import json
 import time
 from itertools import pairwise
@@ -33,6 +34,7 @@ def _step_time(name: str, dataset: str, **flags: Any) -> float:
             torch.cuda.synchronize()
         ends.append(time.perf_counter())
 
+    gc.collect()
     data = create_datamodule(dataset, **flags)
     fit(
         create_algorithm(name, data, warmup_steps=0, weight=1e-3),
