@@ -2,7 +2,7 @@
 
     python scripts/benchmark.py                  # everything, at sizes for a CPU
     python scripts/benchmark.py pacs --full      # the whole main job, for a GPU
-    python scripts/benchmark.py methods --domainbed DIR
+    python scripts/benchmark.py domainbed --domainbed DIR
 
 Real data comes from $OOD_BENCH_DATA. Each section starts with empty caches, in a temporary folder.
 """
@@ -26,7 +26,7 @@ def main() -> None:
     )
     parser.add_argument("sections", nargs="*", help=f"default: all of {', '.join(SECTIONS)}")
     parser.add_argument("--full", action="store_true", help="pacs: all images and all 5,001 steps")
-    parser.add_argument("--domainbed", type=Path, metavar="DIR", help="methods: a clone to time too")
+    parser.add_argument("--domainbed", type=Path, metavar="DIR", help="domainbed: your clone of it")
     options = parser.parse_args()
     tune_process()
     os.environ["OOD_BENCH_DATA"] = str(default_data_dir())

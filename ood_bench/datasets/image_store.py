@@ -109,6 +109,7 @@ class ImageStore:
 
     def to(self, device: torch.device, hold: bool | None = None) -> None:
         """By default a GPU holds the images if they fit. On the CPU the page cache does that."""
+        self._ahead.clear()  # What an earlier run asked for and never read
         if device == self.device and hold is None:
             return
         self.device, self._held = device, None

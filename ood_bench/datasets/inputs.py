@@ -109,7 +109,7 @@ class ImageInputs(Inputs):
     ) -> None:
         super().__init__(domain, noise, trial_seed)
         self.store, self.centre_share, self.augment = store, centre_share, augment
-        self.shape = (3, size, size)
+        self.shape, self.device = (3, size, size), store.device  # An earlier run may have moved the store.
         self.render_for_training: Callable[[Tensor, Tensor, int], Tensor] = render
 
     def to(self, device: torch.device) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import sys
 import time
 from itertools import pairwise
 from pathlib import Path
@@ -13,7 +14,6 @@ from ood_bench.algorithms import ALGORITHMS
 
 # These go through the network more than once, or through a second one.
 HEAVY = ("Fish", "ANDMask", "IGA", "MIRO", "PAIR")
-IN_DOMAINBED = ("Fish", "ANDMask", "IGA")
 ROUNDS = 2
 
 
@@ -66,9 +66,15 @@ def methods(bench: Bench) -> None:
             show(what, times[name], times["ERM"], "ERM")
         for name in HEAVY:
             show(f"The same: {name}", times[name], times["ERM"], "ERM")
-    if clone := bench.options.domainbed:
-        for batch_size, compared in ((8, ("ERM", *IN_DOMAINBED)), (32, ("Fish", "ANDMask"))):
-            script = Path(__file__).with_name("domainbed_steps.py")
-            for name, theirs in json.loads(python(script, clone, batch_size, *compared).value).items():
-                ours = _step_time(name, **images, steps=3, hparams={"batch_size": batch_size})
-                show(f"{name}, ResNet-50 on 3 × {batch_size} images", ours, theirs, "DomainBed")
+
+
+@section
+def domainbed(bench: Bench) -> None:
+    if (clone := bench.options.domainbed) is None:
+        print("DomainBed is not timed without --domainbed.", file=sys.stderr)
+        return
+    script, data = Path(__file__).with_name("domainbed_steps.py"), str(bench.pacs(100))
+    for batch_size, names in ((8, ("ERM", "Fish", "ANDMask", "IGA")), (32, ("Fish", "ANDMask"))):
+        for name, theirs in json.loads(python(script, clone, batch_size, *names).value).items():
+            ours = _step_time(name, "NoisyPACS", data_dir=data, steps=3, hparams={"batch_size": batch_size})
+            show(f"A step of {name}, ResNet-50 on 3 × {batch_size} images", ours, theirs, "DomainBed")
