@@ -107,9 +107,11 @@ def test_held_streamed_and_prefetched_images_are_the_same(tmp_path):
 
 
 def test_rendering_compiles_to_one_graph_for_any_batch_size():
-    compiled = torch.compile(render, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(ours.render, backend="aot_eager", fullgraph=True)
     for count in (3, 4, 5):
         pixels = torch.randint(256, (count, 3, 20, 24), dtype=torch.uint8)
-        parameters = random_parameters(torch.tensor([[20.0, 24, 40, 48]] * count), torch.rand(count, N_DRAWS))
+        parameters = ours.random_parameters(
+            torch.tensor([[20.0, 24, 40, 48]] * count), torch.rand(count, ours.N_DRAWS)
+        )
         with torch.compiler.set_stance("fail_on_recompile" if count == 5 else "default"):
-            torch.testing.assert_close(compiled(pixels, parameters, 16), render(pixels, parameters, 16))
+            torch.testing.assert_close(compiled(pixels, parameters, 16), ours.render(pixels, parameters, 16))
