@@ -8,7 +8,8 @@ from sklearn.linear_model import Lasso, LinearRegression, LogisticRegression
 from ood_bench.core.errors import UserError
 from ood_bench.core.tasks import Task
 from ood_bench.partitioners.hrm import HRM, Moments, gating_gradient, lasso
-from ood_bench.partitioners.reference import EIIL, Errors
+from ood_bench.partitioners.inputs import standardised
+from ood_bench.partitioners.reference import EIIL, Errors, logistic_regression
 from ood_bench.partitioners.xrm import XRM, flip_chance, held_in_loss
 
 
@@ -69,6 +70,17 @@ def test_binary_environments_are_the_references_mistakes(partitioner):
         assert partitioner().fit_predict(X, y, reference).tolist() == [0, 1, 0, 1]
     with pytest.raises(UserError, match="fits every row"):
         partitioner().fit(X, [0, 1, 1, 0], logits)
+
+
+@pytest.mark.parametrize("n_classes", [2, 4])
+def test_the_logistic_regression_predicts_as_scikit_learns(n_classes):
+    random = np.random.default_rng(0)
+    y = random.integers(n_classes, size=500)
+    X = random.normal(size=(500, n_classes)) + np.eye(n_classes)[y]
+    Z, task = standardised(torch.tensor(1000 * X + 7)), Task.of(n_classes)
+    slopes, intercepts = logistic_regression(Z, torch.tensor(y), task)
+    expected = LogisticRegression().fit(X, y).predict(X)
+    assert (task.predict(Z @ slopes + intercepts).numpy() == expected).mean() > 0.99
 
 
 @pytest.mark.parametrize("n_classes", [2, 4])

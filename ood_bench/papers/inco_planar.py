@@ -62,7 +62,7 @@ def inco_figure_5() -> Experiment:
         "The network is a plain MLP; that of CIDA's authors embeds the domain's index apart.",
         "The paper gives no weight for InCo; it is 1 here.",
     ]
-    return Experiment(cells, notes, n_seeds=3, digits=1, seconds_per_step=0.06, draw=_draw_circle)
+    return Experiment(cells, notes, n_seeds=3, digits=1, seconds_per_step=0.07, draw=_draw_circle)
 
 
 def _draw_sine(figure: Figure, results: Sequence[Result]) -> None:
